@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: each operation in Triton or FlashInfer, beside its plain PyTorch twin."""

@@ -1,0 +1,133 @@
+"""What a set of kernels offers, and the values that its operations take.
+
+Every operation can be captured in a graph: what it does depends on its tensors' contents at run time, and on
+Python values only as far as they stay the same between replays. Index tensors are int32 and contiguous.
+
+A layer's cache has the shape [parts, pages, page_size, kv_heads, head_dim], with keys and values as its two parts.
+Slot s is place s % page_size of page s // page_size. Padding tokens all write to page 0, which no request owns.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Replaces the causal rule for the last keys of each request, which are then a tree of draft tokens."""
+
+    starts: Tensor  # [requests]: index of the first key of the tree; the KV length where a request has none
+    masks: Tensor  # [tokens] int64: bit j is set where the query may see key `start + j`
+
+
+@dataclass(frozen=True)
+class AttentionBatch:
+    """Which keys each query sees.
+
+    The first `decode_requests` requests have `decode_width` queries each, and only the device knows their lengths.
+    The others are prefill chunks, whose lengths the host knows too; they are causal and never in a graph.
+    Outside a tree, a query sees key j if `position - window < j <= position`.
+    """
+
+    query_starts: Tensor  # [requests + 1]
+    kv_lengths: Tensor  # [requests], counting the keys written in this step
+    rows: Tensor  # [requests]: each request's row of the page table
+    page_table: Tensor  # [rows, pages]; entries past a request's length are valid pages with finite contents
+    positions: Tensor  # [tokens]
+    tree: Tree | None
+    decode_requests: int
+    decode_width: int
+    max_kv_length: int  # an upper bound; in a graph, the context length
+    prefill_query_lengths: tuple[int, ...]
+    prefill_kv_lengths: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """One rank's share of an attention layer."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None
+
+
+class PlannedAttention(Protocol):
+    """Attention over one batch, for every layer of one shape."""
+
+    def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
+        """Maps [tokens, heads, head_dim] to the same shape. The step's keys are already in the cache."""
+
+
+@dataclass(frozen=True)
+class QKNorm:
+    """An RMSNorm over each head of the queries and keys, applied before they are rotated."""
+
+    query_weight: Tensor  # [head_dim]
+    key_weight: Tensor  # [head_dim]
+    eps: float
+
+
+@dataclass(frozen=True)
+class SamplingTable:
+    """Each request's tokens and sampling settings, by row."""
+
+    tokens: Tensor  # [rows, length]: the prompt, then the output
+    prompt_lengths: Tensor  # [rows]
+    seeds: Tensor  # [rows] int64
+    temperature: Tensor  # [rows] float32, as are the next five; 0 is greedy, and other values are at least 1e-5
+    top_p: Tensor  # 1 is off; the likeliest token is always kept
+    min_p: Tensor  # 0 is off
+    repetition_penalty: Tensor  # 1 is off; counts the prompt and the output
+    presence_penalty: Tensor  # counts the output
+    frequency_penalty: Tensor  # counts the output
+    top_k: Tensor  # [rows]; 0 is off
+    min_lengths: Tensor  # [rows]: `stop_ids` cannot be drawn at positions below this
+    stop_ids: Tensor  # [rows, n], padded at the end with -1
+    bias_ids: Tensor  # [rows, m], distinct, padded at the end with -1
+    bias_values: Tensor  # [rows, m] float32
+
+
+@dataclass(frozen=True)
+class Draws:
+    """What each row of logits is drawn for. Several may belong to one request."""
+
+    rows: Tensor  # [draws]: rows of the sampling table
+    positions: Tensor  # [draws]: the index that the drawn token will have in its sequence
+    # [draws, depth], padded with -1: draft tokens that stand just before the position and are not in the table.
+    # With d of them, the history is `tokens[row, :position - d]` and those.
+    drafts: Tensor | None = None
+    allowed: Tensor | None = None  # [draws, ceil(vocab / 32)] int32: token t may be drawn if bit t % 32 of word t // 32
+
+
+class Kernels(Protocol):
+    """Implemented twice: in plain PyTorch for any device, and in Triton and FlashInfer for NVIDIA GPUs."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalizes each row of [tokens, width]."""
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """Returns the normalized sum and the sum. Either input may be overwritten."""
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        """Maps [tokens, gate | up] to silu(gate) * up."""
+
+    def rope_and_store(
+        self, qkv: Tensor, norm: QKNorm | None, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
+    ) -> Tensor:
+        """Takes [tokens, queries | keys | values], stores the rotated keys and the values, and returns the rotated
+        queries as [tokens, heads, head_dim]. `cos_sin` is [positions, cos | sin] in float32, `head_dim` wide, and
+        element i of a head pairs with element i + head_dim / 2."""
+
+    def plan_attention(self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
+        """Does once per forward pass the work that layers of this shape share. `cache` is any one of theirs."""
+
+    def sample(self, logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool = False) -> Tensor:
+        """Draws one int32 token from each row of float32 `logits`, which it may overwrite.
+
+        In order: repetition, then presence and frequency penalties; bias; banned stop tokens and `allowed`;
+        temperature; top-k; top-p over what is left; min-p; then the argmax after adding Gumbel noise that depends
+        only on (seed, position, token). With `keep_scores`, `logits` is left holding what that argmax was taken of.
+        """

@@ -1,0 +1,70 @@
+"""The rules that a request in token ids must meet. A router applies them first and a shard applies them again."""
+
+from collections.abc import Collection
+
+from shoal.v1.common_pb2 import ModelInfo
+from shoal.v1.shard_pb2 import ShardRequest
+
+# These three size tables on the device.
+MAX_STOP_TOKEN_IDS = 64
+MAX_LOGIT_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+
+
+class InvalidRequest(ValueError):
+    """The request can never succeed. `field` is the part of it that is at fault."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field} {problem}")
+        self.field = field
+        self.problem = problem
+
+
+def check_range(field: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # NaN fails both comparisons.
+        raise InvalidRequest(field, f"must be between {low} and {high}, got {value}")
+
+
+def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
+    for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequest(field, f"holds token id {token_id}, but this model's ids are 0 to {vocab_size - 1}")
+
+
+def check_request(request: ShardRequest, model: ModelInfo) -> None:
+    sampling, prompt_tokens = request.sampling, len(request.prompt_ids)
+    if not prompt_tokens:
+        raise InvalidRequest("prompt", "is empty; it needs at least one token")
+    if prompt_tokens + min(sampling.max_new_tokens, 1) > model.context_length:
+        raise InvalidRequest(
+            "prompt", f"has {prompt_tokens} tokens, which leaves no room in the context length of {model.context_length}"
+        )
+    if prompt_tokens + sampling.max_new_tokens > model.context_length:
+        raise InvalidRequest(
+            "max_new_tokens",
+            f"is {sampling.max_new_tokens}, but a prompt of {prompt_tokens} tokens leaves room for "
+            f"{model.context_length - prompt_tokens} in the context length of {model.context_length}",
+        )
+    check_range("max_new_tokens", sampling.max_new_tokens, 0, model.context_length)
+    check_range("min_new_tokens", sampling.min_new_tokens, 0, sampling.max_new_tokens)
+    if request.output_ids and len(request.output_ids) >= sampling.max_new_tokens:
+        raise InvalidRequest("output_ids", f"already has the {sampling.max_new_tokens} tokens of max_new_tokens")
+    check_range("temperature", sampling.temperature, 0, 100)
+    check_range("top_k", sampling.top_k, 0, 2**31 - 1)
+    check_range("top_p", sampling.top_p, 0, 1)
+    check_range("min_p", sampling.min_p, 0, 1)
+    check_range("repetition_penalty", sampling.repetition_penalty, 0.01, 100)
+    check_range("presence_penalty", sampling.presence_penalty, -2, 2)
+    check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
+    check_range("top_logprobs", sampling.top_logprobs, 0, min(MAX_TOP_LOGPROBS, model.vocab_size))
+    for field, token_ids, most in (
+        ("prompt", request.prompt_ids, model.context_length),
+        ("output_ids", request.output_ids, model.context_length),
+        ("stop_token_ids", sampling.stop_token_ids, MAX_STOP_TOKEN_IDS),
+        ("logit_bias", sampling.logit_bias, MAX_LOGIT_BIASES),
+    ):
+        if len(token_ids) > most:
+            raise InvalidRequest(field, f"has {len(token_ids)} entries, and the limit is {most}")
+        check_token_ids(field, token_ids, model.vocab_size)
+    for bias in sampling.logit_bias.values():
+        check_range("logit_bias", bias, -100, 100)

@@ -1,0 +1,1 @@
+"""Text in, text out: validation, templates, tokenizing, and the choice of a shard."""

@@ -1,0 +1,60 @@
+"""Process groups, as the layers see them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# The functional collectives can be recorded on the CPU as well as captured on a GPU.
+_collectives = torch.ops._c10d_functional
+
+
+@dataclass(frozen=True)
+class Group:
+    """This rank's place among some ranks. One without a name can size a model but cannot communicate."""
+
+    rank: int = 0
+    size: int = 1
+    name: str = ""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over the ranks. `x` may be overwritten."""
+        if self.size == 1:
+            return x
+        total: Tensor = _collectives.wait_tensor(_collectives.all_reduce_(x.contiguous(), "sum", self.name))
+        return total
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, all of one shape, joined along the first dimension."""
+        if self.size == 1:
+            return x
+        joined: Tensor = _collectives.wait_tensor(
+            _collectives.all_gather_into_tensor(x.contiguous(), self.size, self.name)
+        )
+        return joined
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The groups that one rank's layers are split over."""
+
+    shard: Group = Group()  # splits attention, the embedding and the head
+    pod: Group = Group()  # splits the MLPs; the same ranks as `shard` unless several shards share them
+
+    def gather(self, hidden: Tensor, counts: tuple[int, ...]) -> Tensor:
+        """The tokens of every shard of the pod, as the input of an MLP."""
+        if len(counts) == 1:
+            return hidden
+        everyone = hidden.new_zeros(sum(counts), hidden.shape[1])
+        if self.shard.rank == 0:
+            everyone[self._own_tokens(counts)] = hidden
+        return self.pod.all_reduce(everyone)
+
+    def scatter(self, partial: Tensor, counts: tuple[int, ...]) -> Tensor:
+        """Sums the ranks' shares of an MLP's output, and keeps this shard's tokens."""
+        total = self.pod.all_reduce(partial)
+        return total if len(counts) == 1 else total[self._own_tokens(counts)]
+
+    def _own_tokens(self, counts: tuple[int, ...]) -> slice:
+        shard = self.pod.rank // self.shard.size
+        return slice(sum(counts[:shard]), sum(counts[: shard + 1]))
