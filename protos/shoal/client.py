@@ -1,0 +1,191 @@
+"""A typed client for a Shoal router, blocking (`Client`) or for asyncio (`AsyncClient`).
+
+with Client("localhost:50051") as client:
+    for response in client.generate("The capital of France is", max_new_tokens=16):
+        print(response.text, end="")
+"""
+
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypedDict, Unpack
+
+import grpc
+
+from shoal.transport import CHANNEL_OPTIONS
+from shoal.v1 import inference_pb2 as pb
+from shoal.v1.inference_pb2_grpc import InferenceServiceStub
+
+DEFAULT_ADDRESS = "localhost:50051"
+
+# Each is {"role": ..., "content": ...}.
+Messages = Sequence[Mapping[str, str] | pb.ChatMessage]
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The fields of `shoal.v1.Sampling`. One that is left out, or None, takes the server's default."""
+
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool
+    logprobs: bool
+    top_logprobs: int
+    prompt_logprobs: bool
+
+
+class ShoalError(Exception):
+    """A call failed, with this gRPC status."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.message}"
+
+
+class Client:
+    """One connection to a router. Threads may share it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self._stub = InferenceServiceStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Messages | None = None,
+        token_ids: Sequence[int] | None = None,
+        timeout_s: float | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Yields what is new as it comes. Closing the generator early cancels the request."""
+        call = self._stub.Generate(_generate_request(prompt, messages, token_ids, sampling), timeout=timeout_s)
+        try:
+            with _shoal_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+    def tokenize(
+        self, prompt: str | None = None, *, messages: Messages | None = None, timeout_s: float | None = None
+    ) -> list[int]:
+        request = pb.TokenizeRequest(prompt=prompt, messages=_chat_messages(messages))
+        with _shoal_errors():
+            return list(self._stub.Tokenize(request, timeout=timeout_s).token_ids)
+
+    def detokenize(
+        self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, timeout_s: float | None = None
+    ) -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
+        with _shoal_errors():
+            return self._stub.Detokenize(request, timeout=timeout_s).text
+
+    def model_info(self, *, timeout_s: float | None = None) -> pb.GetModelInfoResponse:
+        with _shoal_errors():
+            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout_s)
+
+    def status(self, *, timeout_s: float | None = None) -> pb.GetStatusResponse:
+        with _shoal_errors():
+            return self._stub.GetStatus(pb.GetStatusRequest(), timeout=timeout_s)
+
+
+class AsyncClient:
+    """`Client` for asyncio. Make it inside the event loop that will use it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self._stub = InferenceServiceStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Messages | None = None,
+        token_ids: Sequence[int] | None = None,
+        timeout_s: float | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        """Yields what is new as it comes. Closing the generator, or cancelling its task, cancels the request."""
+        call = self._stub.Generate(_generate_request(prompt, messages, token_ids, sampling), timeout=timeout_s)
+        try:
+            with _shoal_errors():
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+    async def tokenize(
+        self, prompt: str | None = None, *, messages: Messages | None = None, timeout_s: float | None = None
+    ) -> list[int]:
+        request = pb.TokenizeRequest(prompt=prompt, messages=_chat_messages(messages))
+        with _shoal_errors():
+            return list((await self._stub.Tokenize(request, timeout=timeout_s)).token_ids)
+
+    async def detokenize(
+        self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, timeout_s: float | None = None
+    ) -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
+        with _shoal_errors():
+            return (await self._stub.Detokenize(request, timeout=timeout_s)).text
+
+    async def model_info(self, *, timeout_s: float | None = None) -> pb.GetModelInfoResponse:
+        with _shoal_errors():
+            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout_s)
+
+    async def status(self, *, timeout_s: float | None = None) -> pb.GetStatusResponse:
+        with _shoal_errors():
+            return await self._stub.GetStatus(pb.GetStatusRequest(), timeout=timeout_s)
+
+
+@contextmanager
+def _shoal_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise ShoalError(error.code(), error.details() or "") from None
+
+
+def _chat_messages(messages: Messages | None) -> list[pb.ChatMessage]:
+    return [turn if isinstance(turn, pb.ChatMessage) else pb.ChatMessage(**turn) for turn in messages or ()]
+
+
+def _generate_request(
+    prompt: str | None, messages: Messages | None, token_ids: Sequence[int] | None, sampling: SamplingOptions
+) -> pb.GenerateRequest:
+    fields: dict[str, Any] = dict(sampling)
+    if isinstance(fields.get("stop"), str):  # Protobuf would take it for a list of characters.
+        fields["stop"] = [fields["stop"]]
+    return pb.GenerateRequest(
+        prompt=prompt, messages=_chat_messages(messages), token_ids=token_ids, sampling=pb.Sampling(**fields)
+    )
