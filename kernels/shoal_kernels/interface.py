@@ -10,6 +10,7 @@ Slot s is place s % page_size of page s // page_size. Padding tokens all write t
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -102,8 +103,28 @@ class Draws:
     allowed: Tensor | None = None  # [draws, ceil(vocab / 32)] int32: token t may be drawn if bit t % 32 of word t // 32
 
 
+@dataclass(frozen=True)
+class WorkLimits:
+    """The most that one step can ask of the kernels."""
+
+    dtype: torch.dtype
+    context_length: int
+    tokens: int
+    decode_tokens: int  # decode requests times their width
+    draws: int
+    vocab_size: int
+
+
 class Kernels(Protocol):
     """Implemented twice: in plain PyTorch for any device, and in Triton and FlashInfer for NVIDIA GPUs."""
+
+    capturable_on_gpu: bool  # False where operations read tensors on the host, which a CUDA graph cannot replay
+
+    def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
+        """Bounds the memory that the operations take beside their inputs and results. Touches no device."""
+
+    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int) -> None:
+        """Compiles and chooses this shape's attention kernels. May overwrite any page of `cache` with finite values."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalizes each row of [tokens, width]."""
@@ -130,4 +151,7 @@ class Kernels(Protocol):
         In order: repetition, then presence and frequency penalties; bias; banned stop tokens and `allowed`;
         temperature; top-k; top-p over what is left; min-p; then the argmax after adding Gumbel noise that depends
         only on (seed, position, token). With `keep_scores`, `logits` is left holding what that argmax was taken of.
+
+        Tokens that tie at the edge of top-k or top-p are all kept. NaN counts as banned, and a row with nothing left
+        gives token 0.
         """

@@ -1,0 +1,190 @@
+"""Paged attention by gathering pages and calling `scaled_dot_product_attention`.
+
+Decode requests of similar lengths are padded into groups, one call each. Their lengths are read at run time, so
+planning and attending are opaque operations, and the plan passes between them as flat tensors of varying size.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shoal_kernels.attention.visibility import visible_keys
+from shoal_kernels.interface import AttentionBatch, AttentionShape, PlannedAttention, WorkLimits
+from shoal_kernels.opaque import opaque
+
+GROUP_KEYS = 4096  # keys gathered at once, unless one request has more; few enough to stay in a CPU's cache
+PADDING_KEYS = 256  # a group's padding may cost about as much as one more call would
+PREFILL_SCORES = 1 << 25  # scores in one call, which some of torch's back ends hold in memory all at once
+
+
+def plan_attention(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
+    page_size, requests = cache.shape[2], batch.decode_requests
+    decode_tokens = requests * batch.decode_width
+    decode_plan = None
+    if requests:
+        decode_plan = _plan_decode(
+            batch.page_table,
+            batch.rows[:requests],
+            batch.kv_lengths[:requests],
+            batch.positions[:decode_tokens].view(requests, -1),
+            batch.tree.starts[:requests] if batch.tree else None,
+            batch.tree.masks[:decode_tokens].view(requests, -1) if batch.tree else None,
+            shape.window,
+            page_size,
+            cache.dtype,
+        )
+
+    chunks, start = [], decode_tokens
+    lengths = zip(batch.prefill_query_lengths, batch.prefill_kv_lengths, strict=True)
+    for request, (query_length, kv_length) in enumerate(lengths, requests):
+        first_page = _first_key(kv_length - query_length, shape.window) // page_size
+        pages = batch.page_table[batch.rows[request : request + 1], first_page : -(-kv_length // page_size)][0]
+        chunks.append(_Chunk(slice(start, start + query_length), pages, kv_length - first_page * page_size))
+        start += query_length
+
+    def attend(queries: Tensor, cache: Tensor) -> Tensor:
+        parts = []
+        if decode_plan is not None:
+            decoding = queries if len(queries) == decode_tokens else queries[:decode_tokens]
+            parts.append(_attend_decode(decoding, cache, *decode_plan, shape.scale))
+        for chunk in chunks:
+            parts += _attend_chunk(queries[chunk.tokens], cache, chunk, shape)
+        if len(queries) > start:
+            parts.append(torch.zeros_like(queries[start:]))
+        return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+
+    return attend
+
+
+def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:
+    # On a GPU, torch may repeat the gathered keys and values for every query head, in float32.
+    keys = max(limits.context_length, GROUP_KEYS)
+    gathered = keys * shape.head_dim * (2 * shape.kv_heads * limits.dtype.itemsize + 3 * shape.heads * 4)
+    masks = 2 * limits.decode_tokens * limits.context_length * limits.dtype.itemsize
+    scores = 3 * min(PREFILL_SCORES, shape.heads * limits.tokens * limits.context_length) * 4
+    return gathered + masks + scores
+
+
+def group_by_length(page_counts: Sequence[int], page_size: int) -> list[list[int]]:
+    """Splits requests into groups that waste little when padded to their longest. Each group is in request order."""
+    groups: list[list[int]] = []
+    longest = padding = 0
+    for request in sorted(range(len(page_counts)), key=lambda request: -page_counts[request]):
+        keys = page_counts[request] * page_size
+        padding += longest - keys
+        if not groups or padding > PADDING_KEYS or (len(groups[-1]) + 1) * longest > GROUP_KEYS:
+            groups.append([])
+            longest, padding = keys, 0
+        groups[-1].append(request)
+    return [sorted(group) for group in groups]
+
+
+def _first_key(position: int, window: int | None) -> int:
+    return 0 if window is None else max(0, position - window + 1)
+
+
+@opaque(on_meta=lambda page_table, *_: tuple(page_table.new_empty(0) for _ in range(4)))
+def _plan_decode(
+    page_table: Tensor,
+    rows: Tensor,
+    kv_lengths: Tensor,
+    positions: Tensor,
+    tree_starts: Tensor | None,
+    tree_masks: Tensor | None,
+    window: int | None,
+    page_size: int,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns each group's size and page count, and group after group: the requests, their pages and their masks."""
+    device = page_table.device
+    first_pages = torch.zeros_like(kv_lengths)
+    if window is not None:
+        first_keys = torch.minimum(positions.amin(1) - window + 1, kv_lengths if tree_starts is None else tree_starts)
+        first_pages = first_keys.clamp_(min=0) // page_size
+    page_counts = ((kv_lengths + (page_size - 1)) // page_size - first_pages).clamp_(min=1).tolist()
+
+    sizes, order, pages, masks = [], [], [], []
+    for group in group_by_length(page_counts, page_size):
+        members, page_count = torch.tensor(group, device=device), max(page_counts[request] for request in group)
+        keys = first_pages[members, None] * page_size + torch.arange(page_count * page_size, device=device)
+        columns = (keys[:, ::page_size] // page_size).clamp_(max=page_table.shape[1] - 1)
+        tree = None if tree_starts is None or tree_masks is None else (tree_starts[members], tree_masks[members])
+        visible = visible_keys(keys, positions[members], kv_lengths[members], window, tree)
+        sizes.append((len(group), page_count))
+        order.append(members)
+        pages.append(page_table[rows[members, None], columns].flatten())
+        masks.append(torch.where(visible, 0.0, -math.inf).to(dtype).flatten())
+    return torch.tensor(sizes, device="cpu"), torch.cat(order), torch.cat(pages), torch.cat(masks)
+
+
+@opaque(on_meta=lambda queries, *_: queries.new_empty(queries.shape))
+def _attend_decode(
+    queries: Tensor, cache: Tensor, sizes: Tensor, order: Tensor, pages: Tensor, masks: Tensor, scale: float
+) -> Tensor:
+    queries = queries.unflatten(0, (len(order), -1))
+    groups = sizes.tolist()
+    if len(groups) == 1:
+        return _attend_group(queries, cache, pages, masks, scale).flatten(0, 1)
+
+    counts = [requests for requests, _ in groups]
+    page_counts = [requests * page_count for requests, page_count in groups]
+    mask_sizes = [page_count * cache.shape[2] * queries.shape[1] for page_count in page_counts]
+    parts = zip(
+        queries.index_select(0, order).split_with_sizes(counts),
+        pages.split_with_sizes(page_counts),
+        masks.split_with_sizes(mask_sizes),
+        strict=True,
+    )
+    grouped = torch.cat([_attend_group(part, cache, own_pages, mask, scale) for part, own_pages, mask in parts])
+    return torch.empty_like(grouped).index_copy_(0, order, grouped).flatten(0, 1)
+
+
+def _attend_group(queries: Tensor, cache: Tensor, pages: Tensor, mask: Tensor, scale: float) -> Tensor:
+    requests, width, _, head_dim = queries.shape
+    keys, values = _gather(cache, pages, requests)
+    mask = mask.view(requests, 1, width, -1)
+    if mask.is_cuda:
+        mask = mask.clone()  # CUDA's fused kernels need an aligned mask, which a slice of the plan may not be.
+    if width == 1:
+        # The heads that share a KV head pose as its queries, so that its keys are read once.
+        packed = queries.reshape(requests, keys.shape[1], -1, head_dim)
+        return F.scaled_dot_product_attention(packed, keys, values, mask, scale=scale).reshape(queries.shape)
+    by_head = queries.transpose(1, 2)
+    return F.scaled_dot_product_attention(by_head, keys, values, mask, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
+def _gather(cache: Tensor, pages: Tensor, requests: int) -> tuple[Tensor, ...]:
+    """Returns keys and values as [requests, kv_heads, keys, head_dim]."""
+    return cache.index_select(1, pages).view(2, requests, -1, *cache.shape[3:]).transpose(2, 3).unbind()
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    tokens: slice
+    pages: Tensor  # from the first page inside the window
+    kv_length: int  # counted from the start of `pages`
+
+
+def _attend_chunk(queries: Tensor, cache: Tensor, chunk: _Chunk, shape: AttentionShape) -> list[Tensor]:
+    keys, values = _gather(cache, chunk.pages, 1)
+    block_tokens = max(1, PREFILL_SCORES // (shape.heads * chunk.kv_length))
+    parts, position = [], chunk.kv_length - len(queries)
+    for block in queries.transpose(0, 1)[None].split(block_tokens, dim=2):
+        first, end = _first_key(position, shape.window), position + block.shape[2]
+        windowed = shape.window is not None and end > shape.window
+        mask = None
+        if position or windowed:
+            mask = queries.new_full((end - position, end - first), -math.inf).triu_(position - first + 1)
+            if windowed and shape.window is not None:
+                mask += torch.full_like(mask, -math.inf).tril_(position - first - shape.window)
+        seen = keys[:, :, first:end], values[:, :, first:end]
+        out = F.scaled_dot_product_attention(
+            block, *seen, mask, is_causal=mask is None, scale=shape.scale, enable_gqa=True
+        )
+        parts.append(out[0].transpose(0, 1))
+        position = end
+    return parts

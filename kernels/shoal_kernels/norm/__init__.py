@@ -1,0 +1,1 @@
+"""RMSNorm, alone or fused with the residual sum before it."""

@@ -1,0 +1,32 @@
+import torch
+from torch import Tensor
+
+from shoal_kernels.interface import AttentionShape, QKNorm, WorkLimits
+from shoal_kernels.norm.plain import rms_norm
+
+
+def rope_and_store(
+    qkv: Tensor, norm: QKNorm | None, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
+) -> Tensor:
+    kv_heads, head_dim = cache.shape[-2:]
+    heads = qkv.shape[1] // head_dim - 2 * kv_heads
+    turning, values = qkv.unflatten(1, (-1, head_dim)).split_with_sizes([heads + kv_heads, kv_heads], dim=1)
+    if norm is not None:
+        queries, keys = turning.split_with_sizes([heads, kv_heads], dim=1)
+        normed = rms_norm(queries, norm.query_weight, norm.eps), rms_norm(keys, norm.key_weight, norm.eps)
+        turning = torch.cat(normed, dim=1)
+
+    cos, sin = cos_sin.index_select(0, positions).view(-1, 1, 2, head_dim // 2).unbind(2)
+    low, high = turning.chunk(2, dim=2)
+    turned = torch.cat([(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)], dim=2)
+    queries, keys = turned.to(qkv.dtype).split_with_sizes([heads, kv_heads], dim=1)
+
+    key_slots, value_slots = cache.view(2, -1, kv_heads, head_dim).unbind()
+    key_slots.index_put_((slots,), keys)
+    value_slots.index_put_((slots,), values)
+    return queries
+
+
+def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:
+    """The queries and keys in float32: normalized, turned in halves, and joined."""
+    return 3 * limits.tokens * (shape.heads + shape.kv_heads) * shape.head_dim * 4

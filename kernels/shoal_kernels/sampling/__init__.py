@@ -1,0 +1,1 @@
+"""From logits to tokens: penalties, bans, truncation and a Gumbel-max draw."""
