@@ -1,0 +1,102 @@
+"""From what the user typed as --model-path to a folder on this machine."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from shoal_shard.checkpoint import files
+from shoal_shard.errors import LaunchError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_TIMEOUT_S = 10
+_PARALLEL_DOWNLOADS = 8
+
+
+def locate(model_path: str, *, weights: bool, revision: str | None = None) -> Path:
+    """The folder of a checkpoint given by path or by hub name, with its safetensors in place if `weights`."""
+    path = Path(os.path.expanduser(model_path)).absolute()  # noqa: PTH111 (Path raises on an unknown ~user)
+    if model_path and os.path.isdir(path):  # noqa: PTH112 (Path raises on a path that may not be searched)
+        if revision is not None:
+            raise LaunchError(f"--revision applies to hub names, but {path} is a folder.")
+        return _checked(path, weights)
+    if os.path.isfile(path):  # noqa: PTH113
+        if path.suffix == ".gguf":
+            raise LaunchError(f"{path} is a GGUF file, which is not supported: use the model's safetensors release.")
+        raise LaunchError(f"{path} is a file. Give --model-path the folder that holds {files.CONFIG}.")
+    if not _HUB_NAME.fullmatch(model_path):
+        raise LaunchError(f"--model-path {model_path!r} is not a folder that exists, nor a hub name like owner/model.")
+    return _checked(_from_hub(model_path, weights, revision), weights)
+
+
+def text_files(folder: Path) -> dict[str, bytes]:
+    """What a router needs of the checkpoint: its configs, tokenizer and chat template, by file name."""
+    present = files.names_in(folder)
+    return {name: files.read_bytes(folder / name) for name in files.TEXT_FILES if name in present}
+
+
+def _checked(folder: Path, weights: bool) -> Path:
+    present = files.names_in(folder)
+    if files.CONFIG not in present:
+        nested = sorted([*folder.glob(f"*/{files.CONFIG}"), *folder.glob(f"snapshots/*/{files.CONFIG}")])
+        advice = f"Did you mean {nested[0].parent}?" if nested else files.advice_without_weights(present)
+        raise LaunchError(f"{folder} has no {files.CONFIG}. {advice}")
+    if weights:
+        for name in files.weight_names(folder, present):
+            files.read_bytes(folder / name, limit_bytes=64)
+    return folder
+
+
+def _from_hub(name: str, weights: bool, revision: str | None) -> Path:
+    import huggingface_hub
+
+    try:
+        return _download(name, weights, revision)
+    except LaunchError:
+        raise
+    except Exception as error:  # the hub's errors and those of its HTTP library share no narrower base
+        try:
+            config = huggingface_hub.try_to_load_from_cache(name, files.CONFIG, revision=revision)
+            if isinstance(config, str):
+                return _checked(Path(config).parent, weights)
+        except (LaunchError, ValueError):
+            pass  # the cache cannot stand in, so the download's failure is the cause
+        raise LaunchError(_explain(error, name, revision)) from None
+
+
+def _download(name: str, weights: bool, revision: str | None) -> Path:
+    import huggingface_hub
+
+    listing = huggingface_hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT_S).siblings or []
+    present = {file.rfilename for file in listing if "/" not in file.rfilename}
+    if files.CONFIG not in present:
+        raise LaunchError(f"{name} on the hub has no {files.CONFIG}. {files.advice_without_weights(present)}")
+    folder = Path(huggingface_hub.hf_hub_download(name, files.CONFIG, revision=revision)).parent
+
+    def fetch(file: str) -> None:
+        # A snapshot is named for its commit. Asking for that keeps the files together, and is free when cached.
+        huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        list(pool.map(fetch, present & {*files.TEXT_FILES, files.WEIGHTS_INDEX}))
+        if weights:
+            list(pool.map(fetch, files.weight_names(folder, present)))
+    return folder
+
+
+def _explain(error: Exception, name: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, and set HF_TOKEN to your token."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no revision {revision!r} on the hub. Check --revision."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            f"--model-path {name!r} is neither a folder in {Path.cwd()} nor a model on the hub. "
+            "Check the spelling; for a private model, set HF_TOKEN."
+        )
+    return (
+        f"--model-path {name!r} is not a folder in {Path.cwd()}, the hub cache holds no complete copy of it, "
+        f"and downloading it failed with {type(error).__name__}: {error}"
+    )

@@ -1,0 +1,68 @@
+"""Grouped-query attention over the paged cache, split by heads over the ranks of a shard."""
+
+from torch import Tensor, nn
+
+from shoal_kernels.interface import AttentionShape, PlannedAttention, QKNorm
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.layers.linear import Linear, Projection
+from shoal_shard.layers.norm import RMSNorm
+from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.rotary import Rotary
+from shoal_shard.parallel.split import Share, split_heads
+from shoal_shard.step import KVShape, Step
+
+
+class Attention(nn.Module):
+    def __init__(
+        self,
+        parts: Parts,
+        config: ModelConfig,
+        name: str,
+        rotary: Rotary,
+        *,
+        window: int | None,
+        qkv_bias: bool,
+        output_bias: bool,
+        qk_norm: bool,
+    ) -> None:
+        super().__init__()
+        self.kernels = parts.kernels
+        self.group = parts.layout.shard
+        self.rotary = rotary
+        head_dim = config.head_dim
+        heads, kv_heads = split_heads(config.heads, config.kv_heads, self.group.size)[self.group.rank]
+        if window is not None and window >= parts.context_length:
+            window = None  # it hides nothing, and layers without one share a plan
+        self.shape = AttentionShape(heads.size, kv_heads.size, head_dim, head_dim**-0.5, window)
+        self.kv_shape = KVShape(layers=1, parts=2, heads=kv_heads.size, head_dim=head_dim, dtype=parts.dtype)
+
+        hidden = Share.whole(config.hidden_size)
+        fused = [
+            Projection(f"{name}.q_proj", heads.times(head_dim)),
+            Projection(f"{name}.k_proj", kv_heads.times(head_dim)),
+            Projection(f"{name}.v_proj", kv_heads.times(head_dim)),
+        ]
+        self.qkv = Linear(parts, hidden, fused, bias=qkv_bias)
+        self.output = Linear(parts, heads.times(head_dim), [Projection(f"{name}.o_proj", hidden)], bias=output_bias)
+        self.query_norm = RMSNorm(parts, f"{name}.q_norm", head_dim, config.norm_eps) if qk_norm else None
+        self.key_norm = RMSNorm(parts, f"{name}.k_norm", head_dim, config.norm_eps) if qk_norm else None
+
+    def forward(self, hidden: Tensor, step: Step, cache: Tensor, attend: PlannedAttention) -> Tensor:
+        # One name for every stage, so that each tensor is freed as soon as the next exists.
+        x = self.qkv(hidden)
+        x = self.kernels.rope_and_store(
+            x, self._qk_norm(), self.rotary.cos_sin, step.attention.positions, step.slots, cache
+        )
+        x = attend(x, cache)
+        x = self.output(x.flatten(1))
+        return self.group.all_reduce(x)
+
+    def activation_elements(self, tokens: int) -> int:
+        """The most that is live at once, besides the input. The queries may be a view that keeps all of QKV."""
+        queries = self.output.inputs.size
+        return tokens * (queries + max(self.qkv.width, self.output.width))
+
+    def _qk_norm(self) -> QKNorm | None:
+        if self.query_norm is None or self.key_norm is None:
+            return None
+        return QKNorm(self.query_norm.weight, self.key_norm.weight, self.query_norm.eps)

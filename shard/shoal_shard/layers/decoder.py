@@ -1,0 +1,65 @@
+"""A stack of pre-norm transformer layers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from shoal_kernels.interface import AttentionShape
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.layers.attention import Attention
+from shoal_shard.layers.mlp import GatedMLP
+from shoal_shard.layers.norm import RMSNorm
+from shoal_shard.layers.parts import Parts
+from shoal_shard.step import Step
+
+
+class DecoderLayer(nn.Module):
+    """The four blocks of a layer. `Decoder` runs them, since a call here would keep the layer's inputs alive."""
+
+    def __init__(self, parts: Parts, config: ModelConfig, name: str, attention: Attention, mlp: GatedMLP) -> None:
+        super().__init__()
+        self.attention_norm = RMSNorm(parts, f"{name}.input_layernorm", config.hidden_size, config.norm_eps)
+        self.attention = attention
+        self.mlp_norm = RMSNorm(parts, f"{name}.post_attention_layernorm", config.hidden_size, config.norm_eps)
+        self.mlp = mlp
+
+
+class Decoder(nn.Module):
+    """Maps [tokens, hidden_size] through the layers and a final norm. Layer i uses `step.kv[i]`."""
+
+    def __init__(self, parts: Parts, layers: Sequence[DecoderLayer], norm: RMSNorm) -> None:
+        super().__init__()
+        self.parts = parts
+        self.layers = tuple(layers)
+        self.registered = nn.ModuleList(layers)  # torch finds the layers here; the tuple keeps their type
+        self.norm = norm
+        self.kv_shape = replace(layers[0].attention.kv_shape, layers=len(layers))
+        self.attention_shapes: tuple[AttentionShape, ...] = tuple(
+            dict.fromkeys(layer.attention.shape for layer in layers)
+        )
+
+    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+        kernels, layout = self.parts.kernels, self.parts.layout
+        caches = step.kv.unbind()
+        plans = {shape: kernels.plan_attention(step.attention, shape, caches[0]) for shape in self.attention_shapes}
+        residual = None
+        for layer, cache in zip(self.layers, caches, strict=True):
+            hidden, residual = layer.attention_norm(hidden, residual)
+            hidden = layer.attention(hidden, step, cache, plans[layer.attention.shape])
+            hidden, residual = layer.mlp_norm(hidden, residual)
+            hidden = layout.gather(hidden, step.counts)
+            hidden = layer.mlp(hidden)
+            hidden = layout.scatter(hidden, step.counts)
+        hidden, _ = self.norm(hidden, residual)
+        return hidden
+
+    def activation_bytes(self, tokens: int, pod_tokens: int) -> int:
+        hidden_size = len(self.norm.weight)
+        own, everyones = tokens * hidden_size, pod_tokens * hidden_size
+        stages = [everyones + 2 * own]  # a norm reads a view of the pod's tokens, and may write two new tensors
+        for layer in self.layers:
+            stages.append(own + layer.attention.activation_elements(tokens))
+            stages.append(everyones + layer.mlp.activation_elements(pod_tokens))
+        # The caller's input and the residual stream are live throughout.
+        return (2 * own + max(stages)) * self.parts.dtype.itemsize

@@ -1,0 +1,29 @@
+"""The gated feed-forward block, split by width over the ranks of a pod."""
+
+from torch import Tensor, nn
+
+from shoal_shard.layers.linear import Linear, Projection
+from shoal_shard.layers.parts import Parts
+from shoal_shard.parallel.split import Share, split
+
+
+class GatedMLP(nn.Module):
+    """Returns this rank's partial sum, which the decoder reduces."""
+
+    def __init__(self, parts: Parts, name: str, hidden_size: int, width: int, *, bias: bool) -> None:
+        super().__init__()
+        self.kernels = parts.kernels
+        pod = parts.layout.pod
+        hidden = Share.whole(hidden_size)
+        inner = split(width, pod.size, "MLP columns", parts.split_unit)[pod.rank]
+        fused = [Projection(f"{name}.gate_proj", inner), Projection(f"{name}.up_proj", inner)]
+        self.gate_up = Linear(parts, hidden, fused, bias=bias)
+        self.down = Linear(parts, inner, [Projection(f"{name}.down_proj", hidden)], bias=bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        partial: Tensor = self.down(self.kernels.swiglu(self.gate_up(hidden)))
+        return partial
+
+    def activation_elements(self, tokens: int) -> int:
+        """The most that is live at once, besides the input."""
+        return tokens * (self.down.inputs.size + max(self.gate_up.width, self.down.width))

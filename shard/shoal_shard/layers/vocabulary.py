@@ -1,0 +1,56 @@
+"""The embedding and the head, split by tokens over the ranks of a shard."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shoal_shard.checkpoint.slices import Slice, Stored
+from shoal_shard.layers.linear import unit_gain_range
+from shoal_shard.layers.parts import Parts
+from shoal_shard.parallel.split import Share, split
+
+
+class TokenMatrix(Stored):
+    """A vector for each token. It serves as an embedding, as a head, or as both when they are tied."""
+
+    def __init__(
+        self, parts: Parts, name: str, vocab_size: int, hidden_size: int, tied_name: str | None = None
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.tied_name = tied_name
+        self.group = parts.layout.shard
+        self.shares = split(vocab_size, self.group.size, "tokens", parts.split_unit)
+        self.own = self.shares[self.group.rank]
+        self.weight = parts.parameter(self.own.size, hidden_size)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return functional.embedding(token_ids, self.weight)
+        rows = token_ids - self.own.start
+        held = rows.clamp(0, self.own.size - 1)
+        vectors = functional.embedding(held, self.weight)
+        return self.group.all_reduce(vectors.masked_fill_((held != rows).unsqueeze(1), 0))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = functional.linear(hidden, self.weight)
+        if self.group.size == 1:
+            return logits
+        # Gathering needs equal shapes, and no share is wider than the first.
+        widest = self.shares[0].size
+        if self.own.size < widest:
+            logits = functional.pad(logits, (0, widest - self.own.size))
+        logits = self.group.all_gather(logits.unsqueeze(0))  # [ranks, n, widest]
+        return torch.cat([logits[rank, :, : share.size] for rank, share in enumerate(self.shares)], dim=1)
+
+    def logits_bytes(self, rows: int) -> int:
+        gathered = 0 if self.group.size == 1 else self.group.size * self.shares[0].size
+        return rows * (gathered + self.own.total) * self.weight.element_size()
+
+    def slices(self) -> Iterator[Slice]:
+        hidden_size = self.weight.shape[1]
+        block = (self.own, Share.whole(hidden_size))
+        tied_name = self.tied_name and f"{self.tied_name}.weight"
+        yield Slice(f"{self.name}.weight", block, self.weight, unit_gain_range(hidden_size), tied_name)

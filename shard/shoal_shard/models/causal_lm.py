@@ -1,0 +1,48 @@
+"""A decoder-only language model, as the engine sees every family."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from torch import Tensor, nn
+
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.layers.decoder import Decoder, DecoderLayer
+from shoal_shard.layers.norm import RMSNorm
+from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.vocabulary import TokenMatrix
+from shoal_shard.step import Step
+
+
+class CausalLM(nn.Module):
+    """One rank's share of an embedding, decoder layers, a final norm and a head."""
+
+    def __init__(self, parts: Parts, config: ModelConfig, layers: Sequence[DecoderLayer]) -> None:
+        super().__init__()
+        sizes = config.vocab_size, config.hidden_size
+        self.embedding = TokenMatrix(parts, "model.embed_tokens", *sizes, "lm_head" if config.tied_head else None)
+        self.decoder = Decoder(parts, layers, RMSNorm(parts, "model.norm", config.hidden_size, config.norm_eps))
+        self.head = self.embedding if config.tied_head else TokenMatrix(parts, "lm_head", *sizes)
+        self.kv_shape = self.decoder.kv_shape
+        self.attention_shapes = self.decoder.attention_shapes
+
+    def forward(self, step: Step) -> Tensor:
+        """The hidden states after the final norm, [tokens, hidden_size]. Writes the step's keys and values."""
+        hidden: Tensor = self.decoder(self.embedding.embed(step.token_ids), step)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Maps [n, hidden_size] to [n, vocab_size], the same on every rank of the shard."""
+        return self.head.logits(hidden)
+
+    @property
+    def weight_bytes(self) -> int:
+        """What this rank holds, with shared tensors counted once and the RoPE table included."""
+        return sum(tensor.nbytes for tensor in chain(self.parameters(), self.buffers()))
+
+    def activation_bytes(self, tokens: int, pod_tokens: int) -> int:
+        """The most that a forward pass holds at once, when this shard brings `tokens` of the pod's `pod_tokens`."""
+        return self.decoder.activation_bytes(tokens, pod_tokens)
+
+    def logits_bytes(self, rows: int) -> int:
+        """The most that `logits` holds at once, its result included."""
+        return self.head.logits_bytes(rows)
