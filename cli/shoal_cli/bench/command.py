@@ -1,0 +1,149 @@
+"""The options of `shoal bench`, and the order of its work: a warm-up, then the timed runs, for each workload."""
+
+import asyncio
+import json
+import math
+import os
+import secrets
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated, get_args
+from urllib.parse import urlsplit
+
+from shoal.client import DEFAULT_ADDRESS
+from shoal_cli.bench import report, workers, workloads
+from shoal_cli.bench.targets import BenchError, Endpoint, Model, connect
+from shoal_cli.bench.workloads import Workload, WorkloadName
+from shoal_cli.connection import ANSWER_TIMEOUT_S, Server, check_server
+from shoal_cli.terminal import printable, warn
+
+BUSY_CLIENT = 0.8
+
+
+@dataclass(frozen=True)
+class Options:
+    """Load a running server, and report tokens/s, time to first token and time between tokens."""
+
+    server: Server = DEFAULT_ADDRESS
+    url: Annotated[str | None, "an OpenAI-compatible server to load instead, such as http://localhost:30000"] = None
+    model: Annotated[str | None, "with --url, the model to ask for; by default, the first that it lists"] = None
+    api_key: Annotated[str | None, "with --url, the bearer token to send"] = None
+    workload: Annotated[tuple[WorkloadName, ...], "the fixed workloads to run; by default, all four"] = ()
+    scale: Annotated[float, "shrinks the fixed workloads' lengths and request counts; try 0.1 on a CPU"] = 1.0
+    request_rate: Annotated[float | None, "send Poisson arrivals instead, this many a second; inf is all at once"] = (
+        None
+    )
+    num_requests: Annotated[int, "with --request-rate, the requests in one run", "--num-prompts"] = 100
+    input_tokens: Annotated[int, "with --request-rate, the length of each prompt", "--random-input-len"] = 512
+    output_tokens: Annotated[int, "with --request-rate, the length of each output", "--random-output-len"] = 128
+    repeats: Annotated[int, "timed runs of each workload; the median is reported"] = 3
+    vocab_size: Annotated[int | None, "keep prompt ids, which reach 10,000, below this; known without --url"] = None
+    processes: Annotated[int | None, "client processes; by default, one for every two cores, up to 8"] = None
+    timeout_s: Annotated[float, "a request that takes longer than this has failed"] = 600.0
+    output: Annotated[str | None, "a file to write the results to, as JSON"] = None
+
+    def __post_init__(self) -> None:
+        check_server(self.server)
+        counts = "num_requests", "input_tokens", "output_tokens", "repeats", "vocab_size", "processes"
+        for name in (*counts, "scale", "request_rate", "timeout_s"):
+            value = getattr(self, name)
+            if value is not None and not value > 0:
+                raise ValueError(f"{_flag(name)} must be above 0, got {value}")
+        if self.scale > 1:
+            raise ValueError(f"--scale must be at most 1, got {self.scale}")
+        if not math.isfinite(self.timeout_s):
+            raise ValueError(f"--timeout-s must be finite, got {self.timeout_s}")
+        if unknown := set(self.workload) - set(get_args(WorkloadName)):
+            raise ValueError(f"--workload must be among {', '.join(get_args(WorkloadName))}, got {min(unknown)!r}")
+        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
+            raise ValueError("--api-key holds a line break or another character that cannot go in an HTTP header")
+        if self.url is None:
+            self._refuse(("model",), "needs --url")
+        else:
+            _check_url(self.url)
+            self._refuse(("server",), "cannot be used with --url")
+        if self.request_rate is None:
+            self._refuse(("num_requests", "input_tokens", "output_tokens"), "needs --request-rate")
+        else:
+            self._refuse(("workload", "scale"), "cannot be used with --request-rate")
+
+    def _refuse(self, names: tuple[str, ...], reason: str) -> None:
+        for name in names:
+            if getattr(self, name) != getattr(Options, name):
+                raise ValueError(f"{_flag(name)} {reason}")
+
+    def endpoint(self) -> Endpoint:
+        if self.url is None:
+            return Endpoint(self.server, self.timeout_s)
+        base = self.url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        return Endpoint(f"{base}/v1", self.timeout_s, self.model, self.api_key)
+
+    def workloads(self) -> list[Workload]:
+        if self.request_rate is not None:
+            return [workloads.poisson(self.request_rate, self.num_requests, self.input_tokens, self.output_tokens)]
+        return [workloads.fixed(name, self.scale) for name in self.workload or get_args(WorkloadName)]
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _check_url(url: str) -> None:
+    parts = urlsplit(url)
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("--url is printed and saved, so it takes no password or query; give a key with --api-key")
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError(f"--url must look like http://localhost:30000, got {url!r}")
+
+
+async def _find_model(endpoint: Endpoint) -> Model:
+    try:
+        async with connect(endpoint) as target:
+            return await asyncio.wait_for(target.model(), ANSWER_TIMEOUT_S)
+    except TimeoutError:
+        raise BenchError(f"{endpoint.address} did not answer within {ANSWER_TIMEOUT_S:g} s.") from None
+
+
+def _bench(clients: workers.Workers, workload: Workload, repeats: int, vocab_size: int | None) -> report.Result:
+    def once(workload: Workload) -> report.Run:
+        outcome = clients.run(workload.requests(secrets.randbits(63), vocab_size))
+        return report.measure(workload, outcome.traces, outcome.client_cpu_s)
+
+    # Whatever fails here fails again below, where it is counted.
+    once(workload.warm_up())
+    runs = []
+    for repeat in range(1, repeats + 1):
+        runs.append(run := once(workload))
+        warn(f"{workload.name} {repeat}/{repeats}: {run.tokens_per_s:,.1f} {workload.counts} tokens/s")
+        for message, count in list(run.errors.items())[:3]:
+            warn(f"  {count} of {len(workload.shapes)} requests failed: {message[:500]}")
+        if run.client_busy > BUSY_CLIENT:
+            warn(f"  A client process was {run.client_busy:.0%} busy and may have set the pace; raise --processes.")
+        if not run.output_tokens:  # Nothing works, and each further run could wait out the timeout.
+            break
+    return report.summarize(workload, runs)
+
+
+def run(options: Options) -> int:
+    endpoint, chosen = options.endpoint(), options.workloads()
+    if options.output:
+        Path(options.output).open("a").close()  # Fail now, and not after minutes of measuring.
+    processes = options.processes or min(8, max(1, (os.cpu_count() or 1) // 2))
+    processes = min(processes, max(len(workload.shapes) for workload in chosen))
+    try:
+        model = asyncio.run(_find_model(endpoint))
+        with workers.start(replace(endpoint, model=model.name), processes) as clients:
+            vocab_size = options.vocab_size or model.vocab_size
+            results = [_bench(clients, workload, options.repeats, vocab_size) for workload in chosen]
+    except BenchError as error:
+        warn(str(error)[:1000])
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    scaled = f", workloads scaled by {options.scale:g}" if options.scale != 1 else ""
+    print(printable(f"{model.name} at {endpoint.address}, median of {options.repeats}{scaled}\n"))
+    report.print_results(results)
+    if options.output:
+        summary = {"server": endpoint.address, "model": model.name, "scale": options.scale, "processes": processes}
+        Path(options.output).write_text(json.dumps({**summary, "results": list(map(asdict, results))}) + "\n")
+    return int(any(result.failed_requests for result in results))

@@ -1,0 +1,134 @@
+"""`shoal chat`: a conversation in the terminal, or one answer to whatever is piped in."""
+
+import io
+import sys
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Annotated
+
+import grpc
+
+from shoal.client import DEFAULT_ADDRESS, Client, ShoalError
+from shoal.limits import check_range
+from shoal.v1.common_pb2 import FINISH_REASON_LENGTH
+from shoal_cli.connection import ANSWER_TIMEOUT_S, Server, check_server, explain
+from shoal_cli.terminal import printable, warn
+
+KEYS = "Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves."
+
+
+@dataclass(frozen=True)
+class Options:
+    """Chat with a running server. Piped input is sent whole, as one message."""
+
+    server: Server = DEFAULT_ADDRESS
+    system: Annotated[str | None, "a system prompt"] = None
+    max_new_tokens: Annotated[int | None, "the longest answer; by default, the rest of the context"] = None
+    temperature: Annotated[float | None, "0 is greedy; by default, the model's own"] = None
+    top_k: Annotated[int | None, "keep the k likeliest tokens; 0 keeps all"] = None
+    top_p: Annotated[float | None, "keep the likeliest tokens up to this total probability"] = None
+    min_p: Annotated[float | None, "keep tokens at least this fraction as likely as the likeliest"] = None
+    repetition_penalty: Annotated[float | None, "above 1, discourages tokens that have appeared"] = None
+    seed: Annotated[int | None, "makes sampled answers repeatable"] = None
+
+    def __post_init__(self) -> None:
+        check_server(self.server)
+        for flag, value, low, high in (
+            ("--max-new-tokens", self.max_new_tokens, 1, 2**31 - 1),
+            ("--temperature", self.temperature, 0, 100),
+            ("--top-k", self.top_k, -1, 2**31 - 1),
+            ("--top-p", self.top_p, 0, 1),
+            ("--min-p", self.min_p, 0, 1),
+            ("--repetition-penalty", self.repetition_penalty, 0.01, 100),
+            ("--seed", self.seed, -(2**63), 2**63 - 1),
+        ):
+            if value is not None:
+                check_range(flag, value, low, high)
+
+
+class Conversation:
+    def __init__(self, client: Client, options: Options) -> None:
+        self._client, self._options = client, options
+        self._system = [] if options.system is None else [_message("system", options.system)]
+        self.turns: list[dict[str, str]] = []
+
+    def ask(self, question: str) -> None:
+        """Prints the answer as it comes. The exchange joins the history as far as the user saw it."""
+        options, asked, answer = self._options, _message("user", question), ""
+        responses = self._client.generate(
+            messages=[*self._system, *self.turns, asked],
+            max_new_tokens=options.max_new_tokens,
+            temperature=options.temperature,
+            top_k=options.top_k,
+            top_p=options.top_p,
+            min_p=options.min_p,
+            repetition_penalty=options.repetition_penalty,
+            seed=options.seed,
+        )
+        cut_short = False
+        try:
+            with closing(responses):
+                for response in responses:
+                    answer += response.text
+                    cut_short = response.finish_reason == FINISH_REASON_LENGTH
+                    print(printable(response.text), end="", flush=True)
+        finally:
+            if answer:
+                self.turns += [asked, _message("assistant", answer)]
+                print(flush=True)
+        if cut_short:
+            warn("(The answer reached the length limit.)")
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    # Bytes of an argument that are not UTF-8 arrive as lone surrogates, which protobuf refuses.
+    return {"role": role, "content": content.encode(errors="replace").decode()}
+
+
+def _converse(conversation: Conversation, server: str) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (importing it gives input() line editing and recall)
+    while True:
+        try:
+            line = input("\n> ").strip()
+            if line == "/exit":
+                return
+            if line == "/clear":
+                conversation.turns.clear()
+            elif line:
+                conversation.ask(line)
+        except EOFError:
+            print()
+            return
+        except KeyboardInterrupt:
+            warn("\n(Stopped. Ctrl-D leaves.)")
+        except ShoalError as error:
+            warn(explain(server, error))
+            if error.code == grpc.StatusCode.INVALID_ARGUMENT and conversation.turns:
+                warn("If the conversation has outgrown the context, /clear starts afresh.")
+
+
+def run(options: Options) -> int:
+    for stream in sys.stdin, sys.stdout:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    with Client(options.server) as client:
+        try:
+            info = client.model_info(timeout_s=ANSWER_TIMEOUT_S)
+            if not info.has_chat_template:
+                warn(f"{info.model.name} has no chat template. Serve an instruction-tuned model to chat with it.")
+                return 1
+            if sys.stdin.isatty():
+                print(printable(f"Chatting with {info.model.name}. {KEYS}"))
+                _converse(Conversation(client, options), options.server)
+            elif question := sys.stdin.read().strip():
+                Conversation(client, options).ask(question)
+            else:
+                warn("Standard input is empty. Pipe a message in, or run `shoal chat` in a terminal.")
+                return 1
+        except ShoalError as error:
+            warn(explain(options.server, error))
+            return 1
+        except KeyboardInterrupt:
+            return 130
+    return 0
