@@ -1,0 +1,55 @@
+# `make run` serves a small model and `make test` runs the tests. Each installs what it needs into $(VENV) first.
+# ARGS goes to the command that a target runs: make run MODEL=Qwen/Qwen3-0.6B ARGS="--port 8000"
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+
+comma := ,
+GPU_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU '),$(comma)gpu)
+SHARD := $(VENV)/.installed-shard$(GPU_EXTRA)
+DEV := $(VENV)/.installed-dev$(GPU_EXTRA)
+BIN := $(VENV)/bin
+# The tools start other tools by name. PATH is set in the recipes because make 3.81 ignores an exported one.
+ACTIVATE = PATH="$$(cd $(BIN) && pwd):$$PATH:$$PWD/.tools/bin"
+
+.PHONY: run test quick lint stubs gpu constraints grpcurl
+
+run: $(SHARD)
+	$(ACTIVATE) exec shoal serve --model-path "$(MODEL)" $(ARGS)
+
+test: $(DEV) grpcurl
+	$(ACTIVATE) pytest -n 2 --dist loadfile $(ARGS)
+
+quick: $(DEV)
+	$(ACTIVATE) pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+lint: $(DEV)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/stubs.py --check
+
+stubs: $(DEV)
+	$(BIN)/python scripts/stubs.py
+
+gpu: $(DEV)
+	$(ACTIVATE) python benchmarks/gpu.py $(ARGS)
+
+# This installs nothing first, since that would put the old pins back.
+constraints:
+	$(BIN)/python scripts/constraints.py
+
+grpcurl:
+	@scripts/grpcurl.sh
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Shoal needs Python 3.11 or later. Name one, as in: make run PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+# The stamp's name holds the extras.
+$(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable ".[$*]"
+	@touch "$@"
