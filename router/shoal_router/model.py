@@ -1,0 +1,57 @@
+"""What a router knows of the model, all of it learnt from a shard."""
+
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+from shoal.limits import InvalidRequest
+from shoal.v1.common_pb2 import ModelInfo
+from shoal.v1.inference_pb2 import Sampling
+from shoal.v1.shard_pb2 import ShardModel
+from shoal_router.text.tokenizer import Tokenizer, TokenizerError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    info: ModelInfo
+    fingerprint: str
+    default_sampling: Sampling
+    tokenizer: Tokenizer | None
+    why_no_tokenizer: str = ""
+
+    @classmethod
+    async def load(cls, offer: ShardModel) -> Self:
+        known = offer.info, fingerprint(offer), _default_sampling(offer.files.get("generation_config.json", b"{}"))
+        try:
+            return cls(*known, await Tokenizer.load(dict(offer.files), offer.info.model_path))
+        except TokenizerError as error:
+            logger.warning("Only requests made of token ids can be served: %s", error)
+            return cls(*known, None, str(error))
+
+    def tokenizer_for(self, field: str) -> Tokenizer:
+        """The tokenizer, or a refusal of the field that needs it."""
+        if self.tokenizer is None:
+            raise InvalidRequest(field, f"cannot be used: {self.why_no_tokenizer}. Only token ids can be served")
+        return self.tokenizer
+
+
+def fingerprint(offer: ShardModel) -> str:
+    """Equal for shards that can stand in for one another, wherever each keeps its files."""
+    digest = hashlib.sha256(offer.info.name.encode())
+    for name in sorted(offer.files):
+        digest.update(name.encode() + hashlib.sha256(offer.files[name]).digest())
+    return digest.hexdigest()
+
+
+def _default_sampling(generation_config: bytes) -> Sampling:
+    defaults = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1)
+    try:
+        config = json.loads(generation_config)
+        defaults.MergeFrom(Sampling(**{field.name: config.get(field.name) for field, _ in defaults.ListFields()}))
+    except (ValueError, TypeError, AttributeError) as error:
+        logger.warning("The sampling defaults in generation_config.json are malformed and are not used: %s", error)
+    return defaults

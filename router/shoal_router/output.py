@@ -1,0 +1,107 @@
+"""One request's output: tokens go in one by one, and responses come out whenever the client is ready for one.
+
+Every decision is made per token, so the result cannot depend on how tokens were grouped into messages.
+"""
+
+from collections import deque
+
+from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
+from shoal.v1.inference_pb2 import GenerateResponse, TokenLogprob
+from shoal.v1.shard_pb2 import ShardRequest, TokenScore
+from shoal_router.request import Prepared
+from shoal_router.text.detokenizer import Detokenizer
+from shoal_router.text.stop_strings import StopStrings
+from shoal_router.text.tokenizer import Tokenizer
+
+
+class Output:
+    def __init__(self, prepared: Prepared, tokenizer: Tokenizer | None) -> None:
+        self._request = request = prepared.shard_request
+        self._tokenizer = tokenizer
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, after=() if prepared.is_chat else request.prompt_ids)
+        self._stop_strings = StopStrings(prepared.stop) if prepared.stop else None
+        # Copied out because reading a protobuf field is slow for something done on every token.
+        self._stop_token_ids = frozenset(request.sampling.stop_token_ids)
+        self._min_tokens = request.sampling.min_new_tokens
+        self._max_tokens = request.sampling.max_new_tokens
+
+        self.token_ids: list[int] = []
+        self.unsent_tokens = 0
+        self.cached_tokens = 0
+        self.finish_reason = FINISH_REASON_UNSPECIFIED
+        self._scores: deque[TokenScore] = deque()
+        self._unsent_text = ""
+        self._unsent_logprobs: list[TokenLogprob] = []
+        self._prompt_logprobs: list[TokenLogprob] = []
+
+    def remainder(self) -> ShardRequest:
+        """What a shard needs to produce the rest of this output. Scores still waiting for a token are dropped."""
+        self._scores.clear()
+        request = ShardRequest(output_ids=self.token_ids)
+        request.MergeFrom(self._request)
+        if self.token_ids:
+            request.sampling.prompt_logprobs = False
+        else:
+            self._prompt_logprobs.clear()
+        return request
+
+    def add_prompt_score(self, score: TokenScore) -> None:
+        token_id = self._request.prompt_ids[len(self._prompt_logprobs) + 1]
+        self._prompt_logprobs.append(self._scored(token_id, score))
+
+    def add_score(self, score: TokenScore) -> None:
+        """A score comes before its token."""
+        self._scores.append(score)
+
+    def add_token(self, token_id: int) -> None:
+        self.token_ids.append(token_id)
+        self.unsent_tokens += 1
+        if self._scores:
+            self._unsent_logprobs.append(self._scored(token_id, self._scores.popleft()))
+        if token_id in self._stop_token_ids:
+            self.finish(FINISH_REASON_STOP)
+            return
+        if self._detokenizer:
+            self._add_text(self._detokenizer.add(token_id))
+        if len(self.token_ids) >= self._max_tokens:
+            self.finish(FINISH_REASON_LENGTH)
+
+    def finish(self, reason: FinishReason.ValueType) -> None:
+        if self._detokenizer and not self.finish_reason:
+            self._add_text(self._detokenizer.flush())
+        if not self.finish_reason:
+            self.finish_reason = reason
+            self._unsent_text += self._stop_strings.flush() if self._stop_strings else ""
+
+    def take(self) -> GenerateResponse:
+        """Everything since the last call, as one response."""
+        sent_tokens = len(self.token_ids) - self.unsent_tokens
+        response = GenerateResponse(text=self._unsent_text, token_ids=self.token_ids[sent_tokens:])
+        self._unsent_text, self.unsent_tokens = "", 0
+        if self._unsent_logprobs or self._prompt_logprobs:
+            response.logprobs.extend(self._unsent_logprobs)
+            response.prompt_logprobs.extend(self._prompt_logprobs)
+            self._unsent_logprobs, self._prompt_logprobs = [], []
+        if self.finish_reason:
+            response.finish_reason = self.finish_reason
+            response.request_id = self._request.request_id
+            response.usage.prompt_tokens = len(self._request.prompt_ids)
+            response.usage.completion_tokens = len(self.token_ids)
+            response.usage.cached_tokens = self.cached_tokens
+        return response
+
+    def _add_text(self, text: str) -> None:
+        if self._stop_strings:
+            text, stopped = self._stop_strings.add(text, may_stop=len(self.token_ids) > self._min_tokens)
+            if stopped:
+                self.finish_reason = FINISH_REASON_STOP
+        self._unsent_text += text
+
+    def _scored(self, token_id: int, score: TokenScore) -> TokenLogprob:
+        scored = self._logprob(token_id, score.logprob)
+        scored.top.extend(map(self._logprob, score.top_token_ids, score.top_logprobs))
+        return scored
+
+    def _logprob(self, token_id: int, logprob: float) -> TokenLogprob:
+        text = self._tokenizer.token_text(token_id) if self._tokenizer else ""
+        return TokenLogprob(token_id=token_id, text=text, logprob=logprob)

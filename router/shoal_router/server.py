@@ -1,0 +1,96 @@
+"""Runs a router: its two listeners, its links to the shards, and its shutdown."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import grpc
+from aiohttp import web
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shoal.transport import SERVER_OPTIONS, bind, cannot_listen
+from shoal.v1 import inference_pb2
+from shoal.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+from shoal_router.fleet import Fleet
+from shoal_router.grpc_service import InferenceService
+from shoal_router.http.app import make_app
+from shoal_router.router import Router
+from shoal_router.settings import RouterSettings
+
+SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
+# After the drain, how long last responses get to reach their clients.
+CLOSE_TIMEOUT_S = 1.0
+HTTP_BACKLOG = 4096
+
+
+@dataclass(frozen=True)
+class Ready:
+    model_name: str
+    http_port: int
+    grpc_port: int
+    has_tokenizer: bool
+
+
+async def serve(settings: RouterSettings, on_ready: Callable[[Ready], None], stop: asyncio.Event) -> None:
+    """Serves until `stop` is set, then drains. `on_ready` is called once, when the first shard is usable.
+
+    Both ports are open before any shard is, and OSError names the one that cannot be opened.
+    """
+    fleet = Fleet(settings.shard)
+    router = Router(fleet, settings.max_lag_tokens)
+    health_service = health.aio.HealthServicer()
+
+    async def report_health() -> None:
+        status = health_pb2.HealthCheckResponse
+        for service in "", SERVICE_NAME:
+            await health_service.set(service, status.SERVING if fleet.serving else status.NOT_SERVING)
+
+    async def follow_fleet(http_port: int, grpc_port: int) -> None:
+        announced = False
+        while await fleet.changed.wait():
+            fleet.changed.clear()
+            await report_health()
+            if fleet.serving and not announced:
+                announced = True
+                on_ready(Ready(fleet.model.info.name, http_port, grpc_port, fleet.model.tokenizer is not None))
+
+    await report_health()
+    async with AsyncExitStack() as listeners:
+        http_port = await _listen_http(router, settings, listeners)
+        grpc_port = await _listen_grpc(router, health_service, settings, listeners)
+        async with asyncio.TaskGroup() as group:
+            tasks = group.create_task(fleet.run()), group.create_task(follow_fleet(http_port, grpc_port))
+            await stop.wait()
+            await health_service.enter_graceful_shutdown()
+            await router.drain(settings.drain_timeout_s)
+            for task in tasks:
+                task.cancel()
+
+
+async def _listen_http(router: Router, settings: RouterSettings, listeners: AsyncExitStack) -> int:
+    # Without handler_cancellation, a client that hangs up on an unstreamed request would go unnoticed.
+    runner = web.AppRunner(
+        make_app(router), handler_cancellation=True, access_log=None, shutdown_timeout=CLOSE_TIMEOUT_S
+    )
+    await runner.setup()
+    listeners.push_async_callback(runner.cleanup)
+    try:
+        await web.TCPSite(runner, settings.host.strip("[]"), settings.port, backlog=HTTP_BACKLOG).start()
+    except OSError as error:
+        raise cannot_listen(settings.host, settings.port, error) from None
+    return int(runner.addresses[0][1])
+
+
+async def _listen_grpc(
+    router: Router, health_service: health_pb2_grpc.HealthServicer, settings: RouterSettings, listeners: AsyncExitStack
+) -> int:
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    add_InferenceServiceServicer_to_server(InferenceService(router), server)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+    port = bind(server, settings.host, settings.grpc_port)
+    await server.start()
+    listeners.push_async_callback(server.stop, CLOSE_TIMEOUT_S)
+    return port

@@ -1,0 +1,51 @@
+"""Renders conversations in the dialect of Jinja that Hugging Face chat templates are written in."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property, partial
+from typing import NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+
+from shoal.limits import InvalidRequest
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in it."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares the type.)
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._special_tokens = special_tokens
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        # Compiled on first use, so that a broken template fails chats and leaves plain prompts working.
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML.
+        functions = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+        return environment.from_string(self._source, globals={**self._special_tokens, **functions})
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        """The conversation, up to where the assistant would speak."""
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except Exception as error:  # A template is a program, and can fail in any way on input that it did not expect.
+            raise InvalidRequest("messages", f"could not be rendered by the model's chat template: {error}") from None

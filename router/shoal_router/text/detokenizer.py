@@ -1,0 +1,45 @@
+"""Turns tokens into text one at a time.
+
+Tokens are looked up as bytes and fed to a UTF-8 decoder, which holds back three bytes at most. So a token costs the
+same however long the text is, and whether or not it is valid UTF-8.
+"""
+
+import codecs
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from shoal_router.text.tokenizer import Tokenizer
+
+_MAX_PENDING_BYTES = 3
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = (), show_special_tokens: bool = False) -> None:
+        """`after` holds the tokens that the text continues, if it is not a text of its own."""
+        self._pieces = tokenizer.pieces if show_special_tokens else tokenizer.visible_pieces
+        self._pending = b""
+        self._drop_space = tokenizer.drops_first_space
+        # They decide whether a first space is real, and may end in the middle of a character.
+        last_visible = list(islice(filter(self._pieces.__getitem__, reversed(after)), _MAX_PENDING_BYTES))
+        for token_id in reversed(last_visible):
+            self.add(token_id)
+
+    def add(self, token_id: int) -> str:
+        """The characters that this token completes."""
+        data = self._pending + self._pieces[token_id]
+        if self._drop_space and data:
+            self._drop_space = False
+            data = data.removeprefix(b" ")
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text
+
+    def flush(self) -> str:
+        """U+FFFD, if the text ends in the middle of a character."""
+        data, self._pending = self._pending, b""
+        return data.decode(errors="replace")
+
+
+def detokenize(tokenizer: Tokenizer, token_ids: Iterable[int], show_special_tokens: bool) -> str:
+    detokenizer = Detokenizer(tokenizer, show_special_tokens=show_special_tokens)
+    return "".join(map(detokenizer.add, token_ids)) + detokenizer.flush()

@@ -1,0 +1,112 @@
+"""Routers and fake shards on an event loop in a background thread, so that tests can be plain blocking code."""
+
+import asyncio
+import http.client
+import json
+import socket
+import threading
+import time
+from contextlib import ExitStack, closing
+
+import grpc
+import uvloop
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from shoal import Client
+from shoal_router.server import serve
+from shoal_router.settings import RouterSettings
+from tests.support.fake_shard import FakeShard
+
+WAIT_S = 30
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + WAIT_S
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def tokens_of(responses):
+    return [token_id for response in responses for token_id in response.token_ids]
+
+
+def text_of(responses):
+    return "".join(response.text for response in responses)
+
+
+class Harness(ExitStack):
+    def __init__(self, loop):
+        super().__init__()
+        self.loop = loop
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(WAIT_S)
+
+    def shard(self, port=0, **options):
+        """Its `submitted` lists the requests that it has been sent."""
+        submitted = []
+        shard = FakeShard(observer=lambda message: submitted.extend(message.submit), **options)
+        shard.submitted = submitted
+        self.run(shard.start(port))
+        self.callback(lambda: self.run(shard.stop()))
+        return shard
+
+    def router(self, *shards, wait=True, **settings):
+        addresses = tuple(getattr(shard, "address", shard) for shard in shards)
+        settings = {"port": free_port(), "grpc_port": free_port(), "drain_timeout_s": 0} | settings
+        router = RunningRouter(self.loop, RouterSettings(shard=addresses, **settings))
+        self.callback(router.close)
+        if wait:
+            wait_until(lambda: router.ready or (router.done.done() and router.done.result()))
+        return router
+
+
+class RunningRouter:
+    def __init__(self, loop, settings):
+        self.ready = []
+        self.http_port, self.address = settings.port, f"127.0.0.1:{settings.grpc_port}"
+        self.client = Client(self.address)
+        self._loop, self._stop = loop, asyncio.Event()
+        self.done = asyncio.run_coroutine_threadsafe(serve(settings, self.ready.append, self._stop), loop)
+
+    def stop(self):
+        self._loop.call_soon_threadsafe(self._stop.set)
+
+    def close(self):
+        self.client.close()
+        self.stop()
+        self.done.result(WAIT_S)
+
+    def send(self, path, body=None):
+        """Starts an HTTP request, and returns the connection."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.http_port, timeout=WAIT_S)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data)
+        return connection
+
+    def http(self, path, body=None):
+        with closing(self.send(path, body)) as connection:
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
+
+    def healthy(self):
+        with grpc.insecure_channel(self.address) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            answer = check(health_pb2.HealthCheckRequest(), wait_for_ready=True, timeout=WAIT_S)
+        return answer.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def background_loop():
+    loop = uvloop.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    yield loop
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()

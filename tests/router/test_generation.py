@@ -1,0 +1,77 @@
+"""Backpressure, seen from a client that reads exactly when the test says."""
+
+import asyncio
+import random
+from contextlib import asynccontextmanager
+
+from shoal.v1.inference_pb2 import GenerateRequest, Sampling
+from shoal_router.fleet import Fleet
+from shoal_router.router import Router
+from tests.router.harness import tokens_of
+from tests.support.fake_shard import token_at
+
+MAX_LAG_TOKENS = 8
+
+
+@asynccontextmanager
+async def router_for(shard):
+    fleet = Fleet([shard.address])
+    task = asyncio.create_task(fleet.run())
+    await until(lambda: fleet.serving)
+    yield Router(fleet, MAX_LAG_TOKENS)
+    task.cancel()
+    await asyncio.wait([task])
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.001)
+
+
+def request(seed, **sampling):
+    return GenerateRequest(token_ids=[5, 6], sampling=Sampling(seed=seed, logprobs=True, **sampling))
+
+
+def test_a_stalled_client_frees_the_shard_and_resumes_even_through_a_full_queue(harness):
+    shard = harness.shard(script=[30], cached_tokens=1)
+
+    async def scenario():
+        async with router_for(shard) as router, router.generate(request(0, prompt_logprobs=True)) as stream:
+            responses = [await anext(stream)]
+            shard.script = range(30, 70)
+            await until(lambda: not shard.running_requests)
+            responses.append(await anext(stream))
+            shard.script, shard.max_requests, shard.cached_tokens = [*range(30, 42), 2], 0, 2
+            resumed = asyncio.ensure_future(anext(stream))
+            await until(lambda: len(shard.submitted) == 2)
+            shard.max_requests = 1
+            return [*responses, await resumed, *[response async for response in stream]]
+
+    responses = harness.run(scenario())
+    assert len(responses[1].token_ids) == MAX_LAG_TOKENS
+    assert tokens_of(responses) == [*range(30, 42), 2]
+    assert [list(sent.output_ids) for sent in shard.submitted] == [[], *[list(range(30, 39))] * 2]
+    assert sum(len(response.prompt_logprobs) for response in responses) == 1
+    assert (responses[-1].usage.completion_tokens, responses[-1].usage.cached_tokens) == (13, 1)
+
+
+def test_clients_of_any_speed_get_every_token_and_score_once(harness):
+    shard = harness.shard(tokens_per_step=3)
+
+    async def client(router, seed):
+        rng, responses = random.Random(seed), []
+        async with router.generate(request(seed, max_new_tokens=100)) as stream:
+            async for response in stream:
+                responses.append(response)
+                await asyncio.sleep(rng.choice([0, 0, 0.05]))
+        return responses
+
+    async def scenario():
+        async with router_for(shard) as router:
+            return await asyncio.gather(*(client(router, seed) for seed in range(32)))
+
+    for seed, responses in enumerate(harness.run(scenario())):
+        scored = [(entry.token_id, entry.logprob) for response in responses for entry in response.logprobs]
+        assert scored == [(token_at(11, seed, at, 1000), -(at + 1) / 8) for at in range(100)]
+        assert tokens_of(responses) == [token_id for token_id, _ in scored]
+    assert any(sent.output_ids for sent in shard.submitted)
