@@ -7,7 +7,6 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 EOS_ID = 2
 CHAT_TEMPLATE = (
@@ -32,6 +31,9 @@ _BY_FAMILY = {
 }
 
 
+FAMILIES = tuple(_BY_FAMILY)
+
+
 def save_small_model(family, folder, **config_overrides):
     """Writes a float32 checkpoint with a tokenizer. The same arguments give the same files."""
     transformers.logging.disable_progress_bar()
@@ -51,20 +53,18 @@ def reference_logits(folder_or_name, token_ids):
 
 def reference_greedy(folder_or_name, prompt_ids, n):
     """The next `n` tokens. An EOS does not end them, and the checkpoint's generation defaults play no part."""
+    prompt = torch.tensor([list(prompt_ids)])
     model = _reference(str(folder_or_name))
-    tokens, new_ids, past = [], list(prompt_ids), None
-    with torch.no_grad():
-        for _ in range(n):
-            output = model(torch.tensor([new_ids]), past_key_values=past, use_cache=True, logits_to_keep=1)
-            new_ids, past = [int(output.logits[0, -1].argmax())], output.past_key_values
-            tokens += new_ids
-    return tokens
+    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=n)
+    return output[0, prompt.shape[1] :].tolist()
 
 
 @cache
 def _reference(folder_or_name):
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(folder_or_name, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder_or_name, dtype=torch.float32).eval()
+    model.generation_config = transformers.GenerationConfig()
+    return model
 
 
 @torch.no_grad()

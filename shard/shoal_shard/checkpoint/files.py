@@ -43,8 +43,17 @@ def read_bytes(path: Path, limit_bytes: int = -1) -> bytes:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        # A setting that was pasted in would otherwise lose to the file's own, further down.
+        last = dict(pairs)
+        for key, value in pairs:
+            if value is not last[key] and value != last[key]:
+                raise LaunchError(f"{path}: `{key}` is given twice, with different values. Remove one.")
+        return last
+
     try:
-        values = json.loads(read_bytes(path))  # from bytes, so that a byte-order mark is understood
+        # From bytes, so that a byte-order mark is understood.
+        values = json.loads(read_bytes(path), object_pairs_hook=unambiguous)
     except ValueError as error:
         raise LaunchError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(values, dict):

@@ -1,5 +1,6 @@
 """From what the user typed as --model-path to a folder on this machine."""
 
+import codecs
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +33,9 @@ def locate(model_path: str, *, weights: bool, revision: str | None = None) -> Pa
 def text_files(folder: Path) -> dict[str, bytes]:
     """What a router needs of the checkpoint: its configs, tokenizer and chat template, by file name."""
     present = files.names_in(folder)
-    return {name: files.read_bytes(folder / name) for name in files.TEXT_FILES if name in present}
+    names = [name for name in files.TEXT_FILES if name in present]
+    # A byte-order mark would fail the tokenizer's JSON parser, and a template would put it in every prompt.
+    return {name: files.read_bytes(folder / name).removeprefix(codecs.BOM_UTF8) for name in names}
 
 
 def _checked(folder: Path, weights: bool) -> Path:

@@ -58,9 +58,8 @@ class Attention(nn.Module):
         return self.group.all_reduce(x)
 
     def activation_elements(self, tokens: int) -> int:
-        """The most that is live at once, besides the input. The queries may be a view that keeps all of QKV."""
-        queries = self.output.inputs.size
-        return tokens * (queries + max(self.qkv.width, self.output.width))
+        """The most that is live at once, besides the input. The rotated queries may be a view of something wider."""
+        return tokens * max(2 * self.qkv.width, self.output.inputs.size + self.output.width)
 
     def _qk_norm(self) -> QKNorm | None:
         if self.query_norm is None or self.key_norm is None:

@@ -51,8 +51,8 @@ class Decoder(nn.Module):
             hidden = layout.gather(hidden, step.counts)
             hidden = layer.mlp(hidden)
             hidden = layout.scatter(hidden, step.counts)
-        hidden, _ = self.norm(hidden, residual)
-        return hidden
+        normalized: Tensor = self.norm(hidden, residual)[0]
+        return normalized
 
     def activation_bytes(self, tokens: int, pod_tokens: int) -> int:
         hidden_size = len(self.norm.weight)

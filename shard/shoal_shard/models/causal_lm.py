@@ -40,7 +40,10 @@ class CausalLM(nn.Module):
         return sum(tensor.nbytes for tensor in chain(self.parameters(), self.buffers()))
 
     def activation_bytes(self, tokens: int, pod_tokens: int) -> int:
-        """The most that a forward pass holds at once, when this shard brings `tokens` of the pod's `pod_tokens`."""
+        """The most that a forward pass holds at once, when this shard brings `tokens` of the pod's `pod_tokens`.
+
+        The scratch memory inside a kernel is apart from this: see `Kernels.workspace_bytes`.
+        """
         return self.decoder.activation_bytes(tokens, pod_tokens)
 
     def logits_bytes(self, rows: int) -> int:

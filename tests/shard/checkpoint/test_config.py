@@ -1,0 +1,117 @@
+import json
+
+import pytest
+
+from shoal_shard.checkpoint.config import read_config
+from shoal_shard.errors import LaunchError
+from tests.support.checkpoints import ABSENT, CONFIGS, write_config
+
+LLAMA, QWEN = CONFIGS / "llama-3.1-8b", CONFIGS / "qwen3-0.6b"
+MISTRAL = {"architectures": ["MistralForCausalLM"], "num_hidden_layers": 2}
+
+
+def test_a_published_config():
+    config = read_config(QWEN)
+    assert (config.architecture, config.dtype, config.vocab_size) == ("Qwen3ForCausalLM", "bfloat16", 151_936)
+    assert (config.hidden_size, config.head_dim, config.max_context) == (1024, 128, 40_960)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (tmp_path / "config.json").write_text((LLAMA / "config.json").read_text(), encoding=encoding, newline="\r\n")
+    assert read_config(tmp_path) == read_config(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("in_config", "in_generation_config", "expected"),
+    [(5, [7, 5], (5, 7)), (None, [8, 9], (8, 9)), ([1, 2], None, (1, 2)), (-1, [0, 10**6], (0,))],
+)
+def test_eos_ids_come_from_both_files(tmp_path, in_config, in_generation_config, expected):
+    write_config(tmp_path, QWEN, eos_token_id=in_config)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": in_generation_config}))
+    assert read_config(tmp_path).eos_token_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("base", "changes", "context"),
+    [
+        (LLAMA, {}, 131_072),
+        (QWEN, {"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32_768}}, 131_072),
+        (LLAMA, {"rope_scaling": {"type": "linear", "factor": 4}, "max_position_embeddings": 4096}, 16_384),
+    ],
+)
+def test_the_default_context_allows_for_rope_scaling(tmp_path, base, changes, context):
+    assert read_config(write_config(tmp_path, base, **changes)).max_context == context
+
+
+def test_scaling_added_to_a_newly_saved_config_keeps_its_theta(tmp_path):
+    saved = {"rope_type": "default", "rope_theta": 777}
+    write_config(tmp_path, QWEN, rope_theta=ABSENT, rope_parameters=saved, rope_scaling={"type": "yarn", "factor": 2})
+    rope = read_config(tmp_path).rope
+    assert (rope.theta, rope.scaling.factor) == (777, 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "windows"),
+    [
+        (MISTRAL | {"sliding_window": ABSENT}, (4096, 4096)),
+        (MISTRAL | {"sliding_window": None}, (None, None)),
+        (MISTRAL | {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]}, (None, 9)),
+        ({"num_hidden_layers": 2, "sliding_window": 9, "max_window_layers": 0}, (None, None)),
+        ({"num_hidden_layers": 2, "sliding_window": 9, "max_window_layers": 0, "use_sliding_window": True}, (9, 9)),
+    ],
+)
+def test_each_layer_gets_its_window(tmp_path, changes, windows):
+    assert read_config(write_config(tmp_path, QWEN, **changes)).windows == windows
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": ABSENT}, "`hidden_size` is missing"),
+        ({"vocab_size": "128256"}, '`vocab_size` is "128256", but it must be an integer'),
+        ({"num_hidden_layers": True}, "`num_hidden_layers` is true"),
+        ({"num_attention_heads": 0}, "`num_attention_heads` is 0"),
+        ({"num_key_value_heads": 5}, "`num_key_value_heads` is 5, but it must divide"),
+        ({"head_dim": 33}, "`head_dim` is 33"),
+        ({"rms_norm_eps": float("nan")}, "`rms_norm_eps` is NaN"),
+        ({"tie_word_embeddings": "false"}, "`tie_word_embeddings` .* true or false"),
+        ({"eos_token_id": "</s>"}, "`eos_token_id` .* token id"),
+        ({"torch_dtype": "int8"}, "`torch_dtype` .* bfloat16, float16, float32"),
+        ({"hidden_act": "gelu"}, '`hidden_act` is "gelu", but Shoal supports silu'),
+        ({"architectures": ABSENT}, "`architectures` is missing"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "`architectures` .*GPT2LMHeadModel.* LlamaForCausalLM, Mistral"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "`quantization_config` .*gptq.* not supported yet"),
+        ({"rope_scaling": "yarn"}, "`rope_scaling` .* an object"),
+        ({"rope_scaling": {"type": "dynamic"}}, "`rope_scaling.type` .*dynamic.* default, linear, llama3, yarn"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "`rope_scaling.factor` is missing"),
+        ({"rope_scaling": {"factor": 2}}, "`rope_scaling.factor` is 2, but no `rope_type`"),
+        ({"rope_scaling": {"mrope_section": [16, 24]}}, "`rope_scaling.mrope_section`"),
+        ({"rope_scaling": None, "rope_parameters": {"full_attention": {}}}, "`rope_parameters.full_attention`"),
+        ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor` is 0.5"),
+        ({"rope_interleaved": True}, "`rope_interleaved` is true"),
+        ({"is_causal": False}, "`is_causal` is false"),
+        ({"sliding_window": 4096}, "`sliding_window` is 4096"),
+        (MISTRAL | {"layer_types": ["full_attention"]}, "`layer_types` .* `num_hidden_layers` is 2"),
+        (MISTRAL | {"layer_types": ["linear_attention"] * 2}, "`layer_types` .* supports full_attention"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_file_and_key(tmp_path, changes, message):
+    with pytest.raises(LaunchError, match=rf"config\.json: {message}"):
+        read_config(write_config(tmp_path, LLAMA, **changes))
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b'{"a": 1,}', "not valid JSON.* line 1"),
+        (b"\xff\xff\xff", "not valid JSON"),
+        (b"[]", "must hold a JSON object"),
+        (b'{"rope_scaling": {"factor": 4}, "rope_scaling": null}', "`rope_scaling` is given twice"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, name, contents, message):
+    (write_config(tmp_path, LLAMA) / name).write_bytes(contents)
+    with pytest.raises(LaunchError, match=f"/{name}.*{message}"):
+        read_config(tmp_path)

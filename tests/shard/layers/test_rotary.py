@@ -1,0 +1,34 @@
+import pytest
+import torch
+from transformers import AutoConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from shoal_shard.checkpoint.config import read_config
+from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.rotary import Rotary
+from shoal_shard.parallel.group import Layout
+from tests.support.checkpoints import CONFIGS, write_config
+
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"rope_scaling": None},
+        {"rope_scaling": {"type": "linear", "factor": 3}},
+        {"rope_scaling": YARN},
+        {"rope_scaling": YARN | {"truncate": False, "beta_fast": 16, "beta_slow": 2}},
+        {"rope_scaling": YARN | {"attention_factor": 0.8}},
+        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.707}},
+        {"rope_scaling": YARN | {"factor": None}},
+    ],
+    ids=str,
+)
+def test_the_table_of_a_full_size_model_matches_transformers(tmp_path, changes):
+    write_config(tmp_path, CONFIGS / "llama-3.1-8b", **changes)
+    parts = Parts(None, Layout(), torch.bfloat16, torch.device("cpu"), context_length=9000)
+    table = Rotary(parts, read_config(tmp_path).rope, 128).cos_sin
+    cos, sin = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))(torch.zeros(1), torch.arange(9000)[None])
+    torch.testing.assert_close(table, torch.cat([cos[0, :, :64], sin[0, :, :64]], dim=1), atol=1e-4, rtol=0)

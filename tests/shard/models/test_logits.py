@@ -1,0 +1,123 @@
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from shoal_kernels.plain import PlainKernels
+from shoal_shard.checkpoint.loader import load_dummy
+from shoal_shard.checkpoint.locate import locate
+from tests.support.checkpoints import ABSENT, write_config
+from tests.support.forward import (
+    TOKENS,
+    assert_matches_reference,
+    build,
+    chunked_logits,
+    empty_kv,
+    load,
+    make_step,
+    on_ranks,
+)
+from tests.support.models import FAMILIES, reference_greedy, reference_logits, save_small_model
+
+WINDOW = {"use_sliding_window": True, "sliding_window": 20}
+MODELS = {family: (family, {}) for family in FAMILIES} | {
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+    "mistral without a window": ("mistral", {"sliding_window": None}),
+    "qwen2 with a window in later layers": ("qwen2", WINDOW | {"max_window_layers": 1}),
+    "qwen3 with biases and layer types": (
+        "qwen3",
+        WINDOW | {"attention_bias": True, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+}
+SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
+ROPES = {
+    "default": {},
+    "linear": {"factor": 4.0},
+    "llama3": SCALED | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": SCALED,
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {
+        name: save_small_model(family, tmp_path_factory.mktemp(family), **overrides)
+        for name, (family, overrides) in MODELS.items()
+    }
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("name", MODELS)
+def test_every_rank_gives_the_logits_of_transformers(folders, name, ranks):
+    first, *others = on_ranks(lambda layout: chunked_logits(load(folders[name], layout)), ranks)
+    assert_matches_reference(first, reference_logits(folders[name], TOKENS))
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("kind", ROPES)
+def test_each_rope_type_matches_transformers_in_every_spelling(tmp_path, kind):
+    save_small_model("llama", tmp_path, rope_parameters={"rope_type": kind, "rope_theta": 500.0} | ROPES[kind])
+    reference = reference_logits(tmp_path, TOKENS)
+    assert_matches_reference(chunked_logits(load(tmp_path)), reference)
+    for key in ("rope_type", "type"):
+        published = {"rope_theta": 500, "rope_scaling": {key: kind} | ROPES[kind], "torch_dtype": "float32"}
+        write_config(tmp_path, tmp_path, rope_parameters=ABSENT, dtype=ABSENT, head_dim=ABSENT, **published)
+        assert_matches_reference(chunked_logits(load(tmp_path)), reference)
+
+
+def test_shards_that_share_their_mlps_each_get_their_own_logits(folders):
+    folder, prompts = folders["llama with biases"], (TOKENS[:5], TOKENS[5:30])
+
+    def run(layout):
+        model = load(folder, layout)
+        return model.logits(model(make_step(prompts[layout.pod.rank // 2], 0, empty_kv(model), counts=(5, 25))))
+
+    for rank, logits in enumerate(on_ranks(run, ranks=4, shards=2)):
+        assert_matches_reference(logits, reference_logits(folder, prompts[rank // 2]))
+
+
+def test_a_recorded_decode_step_follows_its_inputs(folders):
+    folder = folders["qwen3 with biases and layer types"]
+    model = load(folder)
+    kv = empty_kv(model)
+    step = make_step([0], 0, kv)
+    replay = make_fx(lambda: model.logits(model(step)))()
+    model(make_step(TOKENS[:-1], 0, kv))
+    last = make_step(TOKENS[-1:], len(TOKENS) - 1, kv)
+    step.token_ids.copy_(last.token_ids)
+    step.slots.copy_(last.slots)
+    step.attention.positions.copy_(last.attention.positions)
+    step.attention.kv_lengths.copy_(last.attention.kv_lengths)
+    assert_matches_reference(replay(), reference_logits(folder, TOKENS)[-1:])
+
+
+def test_attention_is_planned_once_for_each_distinct_shape(folders, tmp_path):
+    planned = []
+
+    class Counting(PlainKernels):
+        def plan_attention(self, batch, shape, cache):
+            planned.append(shape.window)
+            return super().plan_attention(batch, shape, cache)
+
+    base = folders["qwen2 with a window in later layers"]
+    model = build(write_config(tmp_path, base, num_hidden_layers=5, layer_types=ABSENT), kernels=Counting())
+    load_dummy(model)
+    model(make_step(TOKENS, 0, empty_kv(model)))
+    assert planned == [shape.window for shape in model.attention_shapes] == [None, 20]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_small_models_can_tell_a_right_engine_from_a_wrong_one(folders, family):
+    folder, prompt = folders[family], TOKENS[:40]
+    tokens = reference_greedy(folder, prompt, 40)
+    best = reference_logits(folder, prompt + tokens[:-1])[len(prompt) - 1 :].topk(2)
+    assert best.indices[:, 0].tolist() == tokens
+    assert (best.values[:, 0] - best.values[:, 1]).min() > 1e-3
+    assert len(set(tokens)) > 25
+    assert reference_greedy(folder, [7, *prompt[1:]], 40) != tokens
+
+
+@pytest.mark.slow
+def test_a_trained_model_matches_transformers_on_an_uneven_split():
+    folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    logits, _ = on_ranks(lambda layout: chunked_logits(load(folder, layout), TOKENS[:40]), ranks=2)
+    torch.testing.assert_close(logits, reference_logits(folder, TOKENS[:40]), atol=1e-3, rtol=0)

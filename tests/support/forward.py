@@ -1,0 +1,111 @@
+"""Runs a model without an engine: one request over scattered pages, with ranks as threads."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+
+from shoal_kernels.interface import AttentionBatch
+from shoal_kernels.select import select_kernels
+from shoal_shard.checkpoint.config import read_config
+from shoal_shard.checkpoint.loader import load_weights
+from shoal_shard.layers.parts import Parts
+from shoal_shard.models.registry import build_model
+from shoal_shard.parallel.group import Group, Layout
+from shoal_shard.step import Step
+
+PAGE_SIZE = 16
+PAGES = torch.tensor([5, 2, 7, 1, 8, 3, 6, 4], dtype=torch.int32)
+TOKENS = torch.randint(503, (70,), generator=torch.Generator().manual_seed(1)).tolist()
+ONE_RANK = Layout()
+
+
+def build(folder, layout=ONE_RANK, dtype=torch.float32, device="cpu", kernels=None):
+    kernels = kernels or select_kernels(torch.device("cpu"), plain=True)
+    parts = Parts(kernels, layout, dtype, torch.device(device), PAGE_SIZE * len(PAGES))
+    return build_model(read_config(folder), parts)
+
+
+def load(folder, layout=ONE_RANK, dtype=torch.float32):
+    model = build(folder, layout, dtype)
+    for parameter in model.parameters():
+        parameter.fill_(torch.nan)  # so that whatever the loader misses shows
+    load_weights(model, folder, lambda done, total: None)
+    return model
+
+
+def rank_layout(rank, size):
+    return Layout(Group(rank, size), Group(rank, size))
+
+
+def empty_kv(model):
+    shape = model.kv_shape
+    size = shape.layers, shape.parts, len(PAGES) + 1, PAGE_SIZE, shape.heads, shape.head_dim
+    return torch.zeros(size, dtype=shape.dtype)
+
+
+def make_step(token_ids, start, kv, counts=None):
+    """One token makes a decode step, and more make a prefill chunk."""
+    count, stop = len(token_ids), start + len(token_ids)
+    decode = count == 1
+    positions = torch.arange(start, stop, dtype=torch.int32)
+    batch = AttentionBatch(
+        query_starts=torch.tensor([0, count], dtype=torch.int32),
+        kv_lengths=torch.tensor([stop], dtype=torch.int32),
+        rows=torch.zeros(1, dtype=torch.int32),
+        page_table=PAGES[None].clone(),
+        positions=positions,
+        tree=None,
+        decode_requests=int(decode),
+        decode_width=1,
+        max_kv_length=PAGE_SIZE * len(PAGES),
+        prefill_query_lengths=() if decode else (count,),
+        prefill_kv_lengths=() if decode else (stop,),
+    )
+    slots = PAGES[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    return Step(torch.tensor(token_ids, dtype=torch.int32), slots, batch, kv, counts or (count,))
+
+
+def chunked_logits(model, token_ids=TOKENS):
+    """Chunks that cross page boundaries, then two decode steps."""
+    kv = empty_kv(model)
+    edges = [0, 19, 30, len(token_ids) - 2, len(token_ids) - 1, len(token_ids)]
+    steps = [make_step(token_ids[start:stop], start, kv) for start, stop in pairwise(edges)]
+    return torch.cat([model.logits(model(step)) for step in steps])
+
+
+@dataclass(frozen=True)
+class ThreadGroup(Group):
+    barrier: threading.Barrier = None
+    posted: dict = field(default_factory=dict)
+
+    def all_reduce(self, x):
+        return torch.stack(self._exchange(x)).sum(0)
+
+    def all_gather(self, x):
+        return torch.stack(self._exchange(x)).flatten(0, 1)
+
+    def _exchange(self, x):
+        self.posted[self.rank] = x.clone()
+        self.barrier.wait()
+        everyones = [self.posted[rank] for rank in range(self.size)]
+        self.barrier.wait()
+        return everyones
+
+
+def on_ranks(work, ranks, shards=1):
+    """Each rank's result of `work(layout)`, in a pod of `ranks` that make up `shards` shards."""
+
+    def groups(size):
+        barrier, posted = threading.Barrier(size, timeout=20), {}
+        return [ThreadGroup(rank, size, "", barrier, posted) for rank in range(size)]
+
+    shard_groups = [group for _ in range(shards) for group in groups(ranks // shards)]
+    with ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(work, map(Layout, shard_groups, groups(ranks))))
+
+
+def assert_matches_reference(logits, reference):
+    torch.testing.assert_close(logits, reference, atol=2e-4, rtol=0)
