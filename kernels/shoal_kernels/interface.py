@@ -42,6 +42,8 @@ class AttentionBatch:
     max_kv_length: int  # an upper bound; in a graph, the context length
     prefill_query_lengths: tuple[int, ...]
     prefill_kv_lengths: tuple[int, ...]
+    # The decode requests' exact lengths, where the host happens to know them; never in a graph.
+    decode_kv_lengths: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

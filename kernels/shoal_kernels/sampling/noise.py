@@ -20,7 +20,7 @@ def stream_keys(seeds: Tensor, positions: Tensor) -> Tensor:
 def gumbel(key: Tensor, tokens: Tensor) -> Tensor:
     """Lies between -2.9 and 22.2.
 
-    The large values decide a draw among many unlikely tokens, so they come from uniforms near 0, where floats are dense.
+    Large values decide a draw among many unlikely tokens, so they come from uniforms near 0, where floats are dense.
     """
     bits = _shift_right(_mix(tokens * STRIDE + key), 33)
     uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_(max=BELOW_ONE)

@@ -1,0 +1,135 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
+"""Triton attention for decode requests, whose lengths only the device knows.
+
+A request's keys are split among several programs, and a second kernel merges their results. The grid depends on the
+batch size alone. Each request decides on the device how many of its programs it needs, and skips the merge if one does.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from shoal_kernels.attention.flash import (
+    NO_PEAK,
+    AttendInto,
+    attend_keys,
+    empty_state,
+    load_heads,
+    padded_dim,
+    shape_arguments,
+    store_heads,
+)
+from shoal_kernels.interface import AttentionBatch, AttentionShape, WorkLimits
+from shoal_kernels.jit import ceil_div, kernel
+
+BUSY_PROGRAMS = 384  # about three for each multiprocessor of a large card
+MERGE_WIDTHS = (4, 16, 64)  # the merge is compiled for these numbers of splits
+ROW_TILES = (16, 64)
+# Even in a batch that fills the card, a request is split beyond this length, or it would finish long after the others.
+LONG_KEYS = 4096
+LONG_SPLITS = 4
+
+
+def plan_decode(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> AttendInto:
+    requests, width = batch.decode_requests, batch.decode_width
+    request_rows, all_rows = width * shape.heads // shape.kv_heads, requests * width * shape.heads
+    head_bytes = padded_dim(shape) * cache.element_size()
+    # Products in float32 get no help from the tensor cores, and a tall tile of them spills registers.
+    rows = ROW_TILES[request_rows > ROW_TILES[0] and cache.element_size() < 4]
+    keys = min(64 if cache.element_size() < 4 else 32, 16384 // head_bytes)
+    stages = 5 if rows * head_bytes <= 16384 else 3
+    tiles = ceil_div(request_rows, rows)
+
+    wanted_splits = max(1, BUSY_PROGRAMS // (requests * tiles * shape.kv_heads))
+    long_splits = min(LONG_SPLITS, ceil_div(batch.max_kv_length, LONG_KEYS))
+    splits = max(1, min(max(wanted_splits, long_splits), ceil_div(batch.max_kv_length, keys), MERGE_WIDTHS[-1]))
+    merge_width = next(each for each in MERGE_WIDTHS if each >= splits)
+    merge_rows = MERGE_WIDTHS[-1] // merge_width
+
+    partial_rows = all_rows * splits if splits > 1 else 1
+    partials = cache.new_empty(partial_rows, shape.head_dim, dtype=torch.float32)
+    log_masses = cache.new_empty(partial_rows, dtype=torch.float32)
+    tree = (batch.tree.starts, batch.tree.masks) if batch.tree else (None, None)
+    arguments = shape_arguments(shape, cache)
+
+    def attend(queries: Tensor, cache: Tensor, out: Tensor) -> None:
+        _decode[(requests * tiles * shape.kv_heads, splits)](
+            queries, cache, out, partials, log_masses, batch.page_table, batch.page_table.stride(0), batch.rows,
+            batch.kv_lengths, batch.positions, *tree, width, wanted_splits,
+            **arguments, ROWS=rows, KEYS=keys, LONG=LONG_KEYS, num_stages=stages,
+        )  # fmt: skip
+        if splits > 1:
+            _merge[(ceil_div(all_rows, merge_rows),)](
+                partials, log_masses, out, all_rows, splits, shape.head_dim, merge_rows, merge_width, padded_dim(shape)
+            )
+
+    return attend
+
+
+def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:
+    partial_rows = max(BUSY_PROGRAMS * ROW_TILES[-1], limits.decode_tokens * shape.heads * LONG_SPLITS)
+    return partial_rows * (shape.head_dim + 1) * 4
+
+
+@kernel("queries", "cache", "out", "partials", "part_stride")
+def _decode(
+    queries, cache, out, partials, log_masses, page_table, page_table_stride, table_rows, kv_lengths, positions,
+    tree_starts, tree_masks, width, wanted_splits, part_stride, scale, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, LONG: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(width * GROUP, ROWS)
+    kv_head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    request, split, splits = tile // tiles, tl.program_id(1), tl.num_programs(1)
+    row = tile % tiles * ROWS + tl.arange(0, ROWS)
+    live = row < width * GROUP
+    row = tl.minimum(row, width * GROUP - 1)
+    token = request * width + row // GROUP
+    heads = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
+
+    length, position = tl.load(kv_lengths + request), tl.load(positions + token)
+    first = tl.min(position) - window + 1
+    tree_start = length
+    if tree_starts is not None:
+        tree_start = tl.load(tree_starts + request)
+    first = tl.maximum(tl.minimum(first, tree_start), 0)
+    span = length - first
+    share = tl.maximum(tl.minimum(tl.cdiv(span, wanted_splits), LONG), tl.cdiv(span, splits))
+    share = tl.maximum(tl.cdiv(share, KEYS), 1) * KEYS
+    start = first + split * share
+
+    log_mass = tl.full([ROWS], float("-inf"), tl.float32)  # tells the merge that this program left no partial result
+    if (split == 0) | (start < length):
+        pages = page_table + tl.load(table_rows + request).to(tl.int64) * page_table_stride
+        peak, mass, total = empty_state(ROWS, BLOCK_DIM)
+        peak, mass, total = attend_keys(
+            load_heads(queries, heads, DIM, BLOCK_DIM), peak, mass, total, cache, part_stride, pages, kv_head,
+            start, tl.minimum(start + share, length), scale, position, window, tree_start,
+            None if tree_masks is None else tl.load(tree_masks + token), KV_HEADS, DIM, PAGE, KEYS,
+        )  # fmt: skip
+        mass = tl.where(mass == 0, 1.0, mass)
+        if span <= share:
+            store_heads(out, heads, total / mass[:, None], live, DIM, BLOCK_DIM)
+        else:
+            store_heads(partials, heads * splits + split, total / mass[:, None], live, DIM, BLOCK_DIM)
+            log_mass = peak + tl.log2(mass)
+    tl.store(log_masses + heads * splits + split, log_mass, mask=live & (splits > 1))
+
+
+@kernel("partials", "out")
+def _merge(
+    partials, log_masses, out, all_rows, splits,
+    DIM: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    heads = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    split, dims = tl.arange(0, SPLITS)[None, :], tl.arange(0, BLOCK_DIM)[None, None, :]
+    parts = heads[:, None] * splits + split
+    log_mass = tl.load(log_masses + parts, mask=(heads[:, None] < all_rows) & (split < splits), other=float("-inf"))
+    written = log_mass != float("-inf")
+    if tl.max(written.to(tl.int32)) == 0:
+        return
+    vectors = tl.load(partials + parts[:, :, None] * DIM + dims, mask=written[:, :, None] & (dims < DIM), other=0.0)
+    weights = tl.exp2(log_mass - tl.maximum(tl.max(log_mass, 1), NO_PEAK)[:, None])
+    mass = tl.sum(weights, 1)
+    merged = tl.sum(vectors * weights[:, :, None], 1) / tl.where(mass == 0, 1.0, mass)[:, None]
+    store_heads(out, heads, merged, mass != 0, DIM, BLOCK_DIM)

@@ -1,0 +1,88 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
+"""The online softmax over paged keys that the Triton decode and prefill kernels share.
+
+A tile's rows are (token, head) pairs of one request and one KV head, so that keys are read once for a whole group.
+"""
+
+import math
+from collections.abc import Callable
+
+import triton.language as tl
+from torch import Tensor
+
+from shoal_kernels.interface import AttentionShape
+from shoal_kernels.jit import device_function, next_power_of_two
+
+# Takes the queries of the decode requests or of the prefill chunks, a layer's cache, and the tensor to fill.
+AttendInto = Callable[[Tensor, Tensor, Tensor], None]
+
+NO_WINDOW = 1 << 30
+# A row's peak before it has seen a key. It is finite, so that a row that sees none gets weights of 0 and not NaN.
+NO_PEAK = tl.constexpr(-1e30)
+
+
+def padded_dim(shape: AttentionShape) -> int:
+    return max(16, next_power_of_two(shape.head_dim))
+
+
+def shape_arguments(shape: AttentionShape, cache: Tensor) -> dict[str, float]:
+    return {
+        "part_stride": cache.stride(0),
+        "scale": shape.scale * math.log2(math.e),  # The kernels work in base 2.
+        "window": min(shape.window or NO_WINDOW, NO_WINDOW),
+        "KV_HEADS": shape.kv_heads,
+        "GROUP": shape.heads // shape.kv_heads,
+        "DIM": shape.head_dim,
+        "PAGE": cache.shape[2],
+        "BLOCK_DIM": padded_dim(shape),
+    }
+
+
+@device_function
+def load_heads(base, heads, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """Loads the vectors numbered `heads` (int64), padded with zeros."""
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    pointers = base + heads[:, None] * DIM + dims
+    return tl.load(pointers) if DIM == BLOCK_DIM else tl.load(pointers, mask=dims < DIM, other=0.0)
+
+
+@device_function
+def store_heads(base, heads, vectors, live, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    tl.store(base + heads[:, None] * DIM + dims, vectors, mask=live[:, None] & (dims < DIM))
+
+
+@device_function
+def empty_state(ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """Each row's highest score, its sum of weights relative to that, and its weighted sum of values."""
+    return tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, BLOCK_DIM], tl.float32)
+
+
+@device_function
+def attend_keys(
+    query, peak, mass, total, cache, part_stride, pages, kv_head, start, end, scale, positions, window, tree_start,
+    tree_masks, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Folds keys `start` to `end` into the state. Without `positions`, all are visible and fill whole blocks."""
+    for first in range(start, end, KEYS):
+        index = first + tl.arange(0, KEYS)
+        # Past the end this reads the last key again, which is then masked.
+        held = tl.minimum(index, end - 1)
+        heads = (tl.load(pages + held // PAGE).to(tl.int64) * PAGE + held % PAGE) * KV_HEADS + kv_head
+        keys = load_heads(cache, heads, DIM, query.shape[1])
+        values = load_heads(cache + part_stride, heads, DIM, query.shape[1])
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+        if positions is not None:
+            behind = positions[:, None] - index[None, :]
+            visible = (behind >= 0) & (behind < window)
+            if tree_masks is not None:
+                node = (index - tree_start)[None, :]
+                bit = (tree_masks[:, None] >> tl.minimum(tl.maximum(node, 0), 63).to(tl.int64)) & 1
+                visible = tl.where(node >= 0, bit == 1, visible)
+            scores = tl.where(visible & (index < end)[None, :], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        mass = mass * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    return peak, mass, total

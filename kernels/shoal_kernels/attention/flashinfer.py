@@ -1,0 +1,103 @@
+"""FlashInfer's paged attention, for requests whose exact lengths the host knows."""
+
+import importlib
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal_kernels.attention.choice import Phase, host_lengths
+from shoal_kernels.attention.flash import AttendInto
+from shoal_kernels.interface import AttentionBatch, AttentionShape
+
+HEAD_DIMS = (64, 128, 256)
+SCRATCH_BYTES = 128 << 20  # the size that FlashInfer recommends
+WRAPPERS_PER_PHASE = 2
+WORKSPACE_BYTES = SCRATCH_BYTES + 2 * WRAPPERS_PER_PHASE * (9 << 20)  # Each wrapper keeps its plan on the device.
+
+
+def supports(shape: AttentionShape, dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16) and shape.head_dim in HEAD_DIMS
+
+
+@dataclass(frozen=True)
+class PageLists:
+    """Requests' pages laid end to end. All but `pages` are on the host, where FlashInfer plans."""
+
+    query_starts: Tensor  # [requests + 1]
+    page_starts: Tensor  # [requests + 1]
+    pages: Tensor
+    last_page_lengths: Tensor  # [requests], from 1 to the page size
+
+
+def list_pages(
+    page_table: Tensor, rows: Tensor, query_lengths: Sequence[int], kv_lengths: Sequence[int], page_size: int
+) -> PageLists:
+    """Never waits for the device."""
+
+    def staged(values: Tensor) -> Tensor:
+        return values.int().pin_memory() if page_table.is_cuda else values.int()
+
+    lengths = torch.tensor([0, *kv_lengths], device="cpu")
+    page_counts = (lengths + page_size - 1) // page_size
+    page_starts = page_counts.cumsum(0)
+    owners = torch.repeat_interleave(page_counts[1:])
+    columns = torch.arange(len(owners), device="cpu") - page_starts[owners]
+    owners, columns = staged(torch.stack([owners, columns])).to(page_table.device, non_blocking=True)
+    return PageLists(
+        query_starts=staged(torch.tensor([0, *query_lengths], device="cpu").cumsum(0)),
+        page_starts=staged(page_starts),
+        pages=page_table[rows[owners], columns],
+        last_page_lengths=staged((lengths[1:] - 1) % page_size + 1),
+    )
+
+
+class FlashInferAttention:
+    """Serves one shape. A phase's first plan compiles its module, unless FlashInfer has it on disk."""
+
+    def __init__(self, device: torch.device) -> None:
+        library = importlib.import_module("flashinfer")
+        self.version: str = library.__version__
+        scratch = torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device=device)
+
+        def wrapper(phase: Phase) -> Any:
+            if phase == "prefill":  # "auto" is FlashAttention 3 on Hopper, and 2 elsewhere.
+                return library.BatchPrefillWithPagedKVCacheWrapper(scratch, "NHD", backend="auto")
+            return library.BatchDecodeWithPagedKVCacheWrapper(scratch, "NHD", use_tensor_cores=True, backend="fa2")
+
+        # A wrapper writes its plan to pinned memory and queues a copy. The host runs a step ahead of the device, so
+        # wrappers take turns, and each has an event that says when its last copy is done.
+        phases: tuple[Phase, ...] = ("decode", "prefill")
+        self._turns = {
+            phase: deque((wrapper(phase), torch.cuda.Event()) for _ in range(WRAPPERS_PER_PHASE)) for phase in phases
+        }
+
+    def plan(self, phase: Phase, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> AttendInto:
+        page_size = cache.shape[2]
+        rows = batch.rows[batch.decode_requests :] if phase == "prefill" else batch.rows
+        lists = list_pages(batch.page_table, rows, *host_lengths(phase, batch), page_size)
+        pages = lists.page_starts, lists.pages, lists.last_page_lengths
+        sizes = shape.heads, shape.kv_heads, shape.head_dim, page_size
+        options = {
+            "sm_scale": shape.scale,
+            "window_left": -1 if shape.window is None else shape.window - 1,  # It does not count the query's own key.
+            "q_data_type": cache.dtype,
+            "kv_data_type": cache.dtype,
+        }
+
+        self._turns[phase].rotate()
+        wrapper, copied = self._turns[phase][0]
+        copied.synchronize()
+        if phase == "prefill":
+            wrapper.plan(lists.query_starts, *pages, *sizes, causal=True, **options)
+        else:
+            wrapper.plan(*pages, *sizes, **options)
+        copied.record()
+
+        def attend(queries: Tensor, cache: Tensor, out: Tensor) -> None:
+            wrapper.run(queries, (cache[0], cache[1]), out=out)
+
+        return attend

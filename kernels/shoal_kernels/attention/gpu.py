@@ -1,0 +1,109 @@
+"""Attention on a GPU: Triton everywhere, and FlashInfer where warm-up found it faster."""
+
+import logging
+from dataclasses import replace
+from importlib.metadata import version
+
+import torch
+from torch import Tensor
+
+from shoal_kernels.attention import decode, flashinfer, measure, prefill
+from shoal_kernels.attention.choice import (
+    Case,
+    Phase,
+    VerdictFile,
+    Verdicts,
+    cases_to_measure,
+    host_lengths,
+    prefers_flashinfer,
+)
+from shoal_kernels.attention.flash import AttendInto
+from shoal_kernels.interface import AttentionBatch, AttentionShape, PlannedAttention, Tree, WorkLimits
+
+logger = logging.getLogger(__name__)
+
+
+def plan_triton(phase: Phase, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> AttendInto:
+    return (decode.plan_decode if phase == "decode" else prefill.plan_prefill)(batch, shape, cache)
+
+
+def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:
+    library_bytes = flashinfer.WORKSPACE_BYTES if flashinfer.supports(shape, limits.dtype) else 0
+    return decode.workspace_bytes(shape, limits) + library_bytes
+
+
+class GpuAttention:
+    def __init__(self) -> None:
+        self._rivals: dict[AttentionShape, tuple[measure.Planner, Verdicts]] = {}
+
+    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int) -> None:
+        compile_triton(shape, cache)
+        if cache.is_cuda and flashinfer.supports(shape, cache.dtype):
+            self.try_flashinfer(shape, cache, max_prefill_tokens, torch.cuda.get_device_name(cache.device))
+
+    def try_flashinfer(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, card: str) -> None:
+        try:
+            library = flashinfer.FlashInferAttention(cache.device)
+            cases = cases_to_measure(max_prefill_tokens)
+            versions = library.version, version("shoal"), version("triton"), torch.__version__
+            file = VerdictFile(cases, (card, shape, cache.dtype, cache.shape[2], *versions))
+            verdicts = file.read()
+            if verdicts is None:
+                logger.info("Timing FlashInfer against Triton; its first build can take several minutes")
+                timings = {case: measure.compare(plan_triton, library.plan, case, shape, cache) for case in cases}
+                verdicts = {case: timing.flashinfer_s < timing.triton_s for case, timing in timings.items()}
+                file.write(verdicts)
+            else:
+                for case in filter(verdicts.get, cases):  # This also loads the modules that steps will use.
+                    measure.cross_check(plan_triton, library.plan, case, shape, cache)
+        except Exception as error:  # Importing and building fail in many ways, and none of them stops Triton.
+            cause = str(error).strip().partition("\n")[0]
+            logger.warning(
+                "Attention uses Triton alone, as FlashInfer is unusable: %s: %s", type(error).__name__, cause
+            )
+            return
+        if any(verdicts.values()):
+            self._rivals[shape] = library.plan, verdicts
+
+    def plan(self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
+        decode_end = batch.decode_requests * batch.decode_width
+        end = decode_end + sum(batch.prefill_query_lengths)
+        phases: dict[Phase, slice] = {"decode": slice(0, decode_end), "prefill": slice(decode_end, end)}
+        parts = [
+            (tokens, self._planner(phase, batch, shape)(phase, batch, shape, cache))
+            for phase, tokens in phases.items()
+            if tokens.stop > tokens.start
+        ]
+
+        def attend(queries: Tensor, cache: Tensor) -> Tensor:
+            queries = queries.contiguous()
+            out = torch.empty_like(queries)
+            for tokens, attend_into in parts:
+                attend_into(queries[tokens], cache, out[tokens])
+            if queries.shape[0] > end:
+                out[end:].zero_()
+            return out
+
+        return attend
+
+    def _planner(self, phase: Phase, batch: AttentionBatch, shape: AttentionShape) -> measure.Planner:
+        rival, verdicts = self._rivals.get(shape, (plan_triton, {}))
+        return rival if prefers_flashinfer(verdicts, phase, *host_lengths(phase, batch)) else plan_triton
+
+
+def compile_triton(shape: AttentionShape, cache: Tensor) -> None:
+    """Runs every variant that a step can: each tile height with and without a tree, each merge width, and prefill."""
+
+    def run(phase: Phase, batch: AttentionBatch) -> None:
+        queries = measure.make_queries(batch, shape, cache)
+        plan_triton(phase, batch, shape, cache)(queries, cache, torch.empty_like(queries))
+
+    for width in (1, decode.ROW_TILES[0] + 1):
+        batch = measure.make_batch(Case("decode", 1, width, width), cache)
+        run("decode", batch)
+        run("decode", replace(batch, tree=Tree(batch.kv_lengths, batch.positions.long())))
+    # The bound on the length decides how many splits a lone request gets.
+    lone = measure.make_batch(Case("decode", 1, 1, 1), cache)
+    for bound in (32, 128, 256, 1024, 4096):
+        run("decode", replace(lone, max_kv_length=bound))
+    run("prefill", measure.make_batch(Case("prefill", 1, 1, 1), cache))
