@@ -33,6 +33,11 @@ class Group:
         )
         return joined
 
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites `x` with that of the group's first rank."""
+        if self.size > 1:
+            _collectives.wait_tensor(_collectives.broadcast_(x, 0, self.name))
+
 
 @dataclass(frozen=True)
 class Layout:

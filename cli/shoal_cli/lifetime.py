@@ -1,0 +1,28 @@
+"""Runs a server until it is told to stop."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+
+import uvloop
+
+from shoal.logs import configure_logging
+
+
+def run_until_signalled(source: str, server: Callable[[asyncio.Event], Awaitable[int]]) -> int:
+    """SIGTERM or Ctrl-C sets the server's event, so that it drains. Ctrl-C again ends it at once."""
+
+    async def run() -> int:
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def interrupt() -> None:
+            stop.set()
+            loop.remove_signal_handler(signal.SIGINT)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, interrupt)
+        return await server(stop)
+
+    configure_logging(source)
+    return uvloop.run(run())

@@ -1,0 +1,70 @@
+"""The entry point: picks a command, and turns its refusals into one line each."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import shoal
+from shoal_cli.flags import Flags
+
+# Each module is imported only when it is run. It has `run`, and either `Options` or, for several classes, `SETTINGS`.
+COMMANDS = {
+    "serve": ("shoal_cli.serve", "Serve a model: this node's shards, and a router in front of them."),
+    "shard": ("shoal_cli.shard", "Run this node's shards alone."),
+    "router": ("shoal_cli.router", "Run a router alone."),
+    "chat": ("shoal_cli.chat", "Talk to a running server."),
+    "status": ("shoal_cli.status", "Look at a running server."),
+    "bench": ("shoal_cli.bench.command", "Load a running server and report its speed."),
+}
+_SHARD_PACKAGES = ("psutil", "safetensors", "torch")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command == "--version":
+        print(f"shoal {shoal.__version__}")
+        return 0
+    if command not in COMMANDS:
+        asked = command in ("-h", "--help", "help")
+        print(
+            _usage() if asked else f"shoal: there is no command {command!r}.\n\n{_usage()}",
+            file=None if asked else sys.stderr,
+        )
+        return 0 if asked else 2
+    # Children are spawned and never forked, so gRPC's fork handlers would only add noise.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    try:
+        return _run(command, rest)
+    except ModuleNotFoundError as error:
+        if error.name not in _SHARD_PACKAGES:
+            raise
+        return _refuse(
+            command, f'{error.name} is not installed. Install Shoal with its shard extra: pip install ".[shard]"'
+        )
+    except OSError as error:
+        return _refuse(command, error.strerror if error.strerror and not error.filename else str(error))
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(command: str, arguments: Sequence[str]) -> int:
+    name, description = COMMANDS[command]
+    module = importlib.import_module(name)
+    classes = module.SETTINGS if hasattr(module, "SETTINGS") else (module.Options,)
+    try:
+        settings = Flags(command, description, classes, getattr(module, "FIXED", {})).parse(arguments, os.environ)
+    except ValueError as error:
+        return _refuse(command, str(error), status=2)
+    status: int = module.run(*settings)
+    return status
+
+
+def _refuse(command: str, reason: str, status: int = 1) -> int:
+    print(f"shoal {command}: {reason}", file=sys.stderr)
+    return status
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:8}{description}" for name, (_, description) in COMMANDS.items())
+    return f"usage: shoal COMMAND [flags]\n\n{commands}\n\n`shoal COMMAND --help` lists a command's flags."

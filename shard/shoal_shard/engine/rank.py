@@ -1,0 +1,35 @@
+"""The process of one rank. A supervisor runs `python -m shoal_shard.engine.rank RANK LINK_FD CRASH_FD`."""
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+
+from shoal.logs import configure_logging
+from shoal_shard.engine.reporter import Reporter
+from shoal_shard.link import RankLink
+
+
+def main(rank: int, link_fd: int, crash_fd: int) -> None:
+    faulthandler.enable(crash_fd, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, crash_fd, all_threads=True)
+    configure_logging(f"rank {rank}")
+    os.set_inheritable(link_fd, False)
+    link = RankLink(socket.socket(fileno=link_fd))
+    reporter = Reporter(link, rank, os.getpid())
+    failure: Exception | None = None
+    try:
+        # Importing torch takes seconds and can itself fail, so it happens once the supervisor is listening.
+        from shoal_shard.engine.startup import run_rank
+
+        run_rank(rank, link, reporter)
+    except Exception as error:
+        failure = error
+    reporter.end(failure)
+    sys.stderr.flush()
+    os._exit(failure is not None)  # Tearing down a process group can hang once a peer has gone.
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

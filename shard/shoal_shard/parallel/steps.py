@@ -1,0 +1,62 @@
+"""Carries each step's descriptor from a leader to its peers.
+
+It travels as one packed tensor on a host-side group, so that it never waits behind work queued on the GPU. An idle
+leader sends heartbeats, without which its peers would sit in one receive until the group timed out.
+"""
+
+from collections.abc import Iterator
+from dataclasses import astuple
+
+import numpy as np
+import torch
+
+from shoal_shard.parallel.group import Group
+from shoal_shard.scheduler.batch import Batch, Counts
+from shoal_shard.scheduler.rows import Ints
+
+# Peers cannot know a message's length, so it starts in a frame of fixed size. Decode steps fit in that one broadcast.
+_FRAME_INTS = 2048
+_HEARTBEAT, _END = 0, -1
+
+
+class StepChannel:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._frame = torch.zeros(_FRAME_INTS, dtype=torch.int32)
+
+    def send(self, batch: Batch, pod: tuple[Counts, ...]) -> None:
+        if self._group.size > 1:
+            counts = np.array([len(pod), *(count for shard in pod for count in astuple(shard))], np.int32)
+            message = np.concatenate([counts, batch.pack()])
+            self._send(len(message), message)
+
+    def heartbeat(self) -> None:
+        self._send(_HEARTBEAT, np.empty(0, np.int32))
+
+    def end(self) -> None:
+        self._send(_END, np.empty(0, np.int32))
+
+    def receive(self) -> Iterator[tuple[Batch, tuple[Counts, ...]] | None]:
+        """Yields each step, and None for each heartbeat, until the leader ends."""
+        while True:
+            self._group.broadcast(self._frame)
+            length = int(self._frame[0])
+            if length == _END:
+                return
+            if length == _HEARTBEAT:
+                yield None
+                continue
+            rest = torch.empty(max(length - (_FRAME_INTS - 1), 0), dtype=torch.int32)
+            if len(rest):
+                self._group.broadcast(rest)
+            message = torch.cat([self._frame[1 : 1 + length], rest]).numpy()
+            counts, packed = np.split(message[1:], [3 * message[0]])
+            yield Batch.unpack(packed), tuple(Counts(*shard) for shard in counts.reshape(-1, 3).tolist())
+
+    def _send(self, header: int, message: Ints) -> None:
+        first, rest = np.split(message, [_FRAME_INTS - 1])
+        frame = self._frame.numpy()
+        frame[0], frame[1 : 1 + len(first)] = header, first
+        self._group.broadcast(self._frame)
+        if len(rest):
+            self._group.broadcast(torch.from_numpy(rest))

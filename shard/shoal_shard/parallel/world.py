@@ -1,0 +1,83 @@
+"""Joins the ranks of a launch into process groups."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shoal.v1.launch_pb2 import RankLaunch
+from shoal_shard.errors import LaunchError
+from shoal_shard.parallel.group import Group, Layout
+from shoal_shard.settings import EngineSettings
+
+# The supervisors keep the deadlines, because they can tell which rank is late. A rank that timed out could not.
+_BACKSTOP = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    device: torch.device
+    layout: Layout
+    hosts: Group  # every rank of the launch, for tensors on the CPU
+    shard_hosts: Group  # this shard's ranks, for tensors on the CPU
+
+    def exchange(self, numbers: list[int]) -> list[list[int]]:
+        """Every rank's numbers, by rank. No rank returns before all have called."""
+        everyone = self.hosts.all_gather(torch.tensor([numbers], dtype=torch.int64))
+        return [[int(number) for number in row] for row in everyone.tolist()]
+
+
+def choose_device(settings: EngineSettings, rank: int) -> torch.device:
+    local = settings.local_ranks
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // len(local)))
+        return torch.device("cpu")
+    needed = -(-len(local) // settings.ranks_per_gpu)
+    if needed > torch.cuda.device_count():
+        raise LaunchError(
+            f"This node has {len(local)} ranks, which need {needed} GPUs, but torch sees {torch.cuda.device_count()}. "
+            "Check CUDA_VISIBLE_DEVICES and `shoal doctor`, lower --tp, or use --device cpu."
+        )
+    device = torch.device("cuda", local.index(rank) // settings.ranks_per_gpu)
+    torch.cuda.set_device(device)
+    return device
+
+
+def join_world(settings: EngineSettings, rank: int, device: torch.device, launch: RankLaunch) -> World:
+    if settings.ranks == 1:
+        return World(rank, device, Layout(), Group(), Group())
+    # Left to themselves, gloo and NCCL listen on whatever the host name resolves to.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", launch.interface)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={launch.interface}")
+    if settings.ranks_per_gpu > 1:
+        # NCCL refuses two ranks on one card unless it takes them for different hosts.
+        os.environ |= {"NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}", "NCCL_IB_DISABLE": "1"}
+    store = dist.TCPStore(
+        launch.welcome.store_host,
+        launch.welcome.store_port,
+        settings.ranks,
+        is_master=rank == 0,
+        timeout=_BACKSTOP,
+        master_listen_fd=launch.store_fd if rank == 0 else None,  # A socket of its own would bind every interface.
+    )
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=settings.ranks, timeout=_BACKSTOP)
+    hosts = _split(rank, settings.ranks, settings.ranks, "gloo")
+    tensors = _split(rank, settings.ranks, settings.tp, "nccl" if device.type == "cuda" else "gloo")
+    # NCCL sets up its buffers at the first collective, which must come before free memory is read.
+    tensors.all_reduce(torch.zeros(1, device=device))
+    return World(rank, device, Layout(tensors, tensors), hosts, hosts)
+
+
+def _split(rank: int, ranks: int, size: int, backend: str) -> Group:
+    """Divides the ranks into runs of `size`, and returns this rank's."""
+    if size == 1:
+        return Group()
+    own, _ = dist.new_subgroups_by_enumeration(
+        [list(range(first, first + size)) for first in range(0, ranks, size)], timeout=_BACKSTOP, backend=backend
+    )
+    return Group(rank % size, size, own.group_name)

@@ -1,0 +1,63 @@
+"""Turns routers' messages into the scheduler's requests, and refuses those that it must not see."""
+
+import grpc
+
+from shoal.limits import InvalidRequest, check_request
+from shoal.v1.common_pb2 import ModelInfo
+from shoal.v1.shard_pb2 import RouterMessage, ShardRequest
+from shoal_shard.scheduler.outbox import Outbox
+from shoal_shard.scheduler.request import Request
+from shoal_shard.scheduler.scheduler import Scheduler
+
+
+class Inbox:
+    def __init__(self, scheduler: Scheduler, model: ModelInfo, max_open_requests: int) -> None:
+        self.outboxes: dict[int, Outbox] = {}  # by stream
+        self.draining = False
+        self._scheduler = scheduler
+        self._model = model
+        self._max_open_requests = max_open_requests
+        self._open: dict[tuple[Outbox, int], Request] = {}
+
+    def receive(self, stream: int, message: RouterMessage) -> None:
+        outbox = self.outboxes.setdefault(stream, Outbox())
+        for submitted in message.submit:
+            if refusal := self._refusal(outbox, submitted):
+                code, reason = refusal
+                outbox.message.finishes.add(id=submitted.id, error_code=code.value[0], error_message=reason)
+            else:
+                request = self._open[outbox, submitted.id] = Request.from_message(submitted, outbox)
+                self._scheduler.add(request)
+        for cancelled in message.cancel:
+            self._cancel(outbox, cancelled)
+
+    def close(self, stream: int) -> None:
+        closed = self.outboxes.pop(stream, None)
+        for outbox, request_id in list(self._open):
+            if outbox is closed:
+                self._cancel(outbox, request_id)
+
+    def forget(self, finished: list[Request]) -> None:
+        for request in finished:
+            del self._open[request.outbox, request.id]
+
+    def _cancel(self, outbox: Outbox, request_id: int) -> None:
+        if request := self._open.pop((outbox, request_id), None):
+            self._scheduler.remove(request)
+
+    def _refusal(self, outbox: Outbox, request: ShardRequest) -> tuple[grpc.StatusCode, str] | None:
+        if (outbox, request.id) in self._open:
+            self._cancel(outbox, request.id)  # The refusal ends the id for the router, so it ends here too.
+            return grpc.StatusCode.INVALID_ARGUMENT, f"id {request.id} was used twice on this stream"
+        try:
+            check_request(request, self._model)
+        except InvalidRequest as error:
+            return grpc.StatusCode.INVALID_ARGUMENT, str(error)
+        if self.draining:
+            return grpc.StatusCode.UNAVAILABLE, "The shard is shutting down."
+        if len(self._open) >= self._max_open_requests:
+            return grpc.StatusCode.RESOURCE_EXHAUSTED, (
+                f"The shard's queue is full, with {len(self._open)} requests open. "
+                "Try again later, or raise --max-queued-requests."
+            )
+        return None

@@ -1,0 +1,22 @@
+"""What one router is about to be told."""
+
+from shoal.v1.shard_pb2 import ShardMessage
+
+
+class Outbox:
+    def __init__(self) -> None:
+        # Tokens collect in lists, which are several times cheaper to append to than a message's fields.
+        self.ids: list[int] = []
+        self.token_ids: list[int] = []
+        self.message = ShardMessage()
+
+    def __bool__(self) -> bool:
+        return bool(self.ids or self.message.ListFields())
+
+    def take(self) -> ShardMessage:
+        message, self.message = self.message, ShardMessage()
+        message.ids.extend(self.ids)
+        message.token_ids.extend(self.token_ids)
+        self.ids.clear()
+        self.token_ids.clear()
+        return message

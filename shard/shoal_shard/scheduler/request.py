@@ -1,0 +1,46 @@
+"""A request as the scheduler keeps it."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
+from shoal_shard.memory.pages import Lease
+from shoal_shard.scheduler.outbox import Outbox
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    id: int
+    outbox: Outbox
+    sampling: TokenSampling
+    tokens: list[int]  # the prompt, and the output that the host has read
+    prompt_length: int
+    max_length: int
+    stop_ids: frozenset[int]
+    logprobs: bool
+    unscored: range  # positions whose prediction of the next prompt token is still to be scored
+
+    started: bool = False
+    ended: bool = False
+    in_flight: int = 0  # scheduled steps that will each give it a token that the host has not read
+
+    # These hold while it is running.
+    row: int = 0
+    lease: Lease = field(default_factory=Lease)
+    computed: int = 0  # tokens whose KV has been scheduled
+    decoding: bool = False  # every token that it was admitted with has been scheduled
+
+    @classmethod
+    def from_message(cls, message: ShardRequest, outbox: Outbox) -> Self:
+        sampling, prompt_length = message.sampling, len(message.prompt_ids)
+        return cls(
+            id=message.id,
+            outbox=outbox,
+            sampling=sampling,
+            tokens=[*message.prompt_ids, *message.output_ids],
+            prompt_length=prompt_length,
+            max_length=prompt_length + sampling.max_new_tokens,
+            stop_ids=frozenset(sampling.stop_token_ids),
+            logprobs=sampling.logprobs,
+            unscored=range(prompt_length - 1 if sampling.prompt_logprobs else 0),
+        )

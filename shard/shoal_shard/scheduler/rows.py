@@ -1,0 +1,100 @@
+"""The table on the device in which each running request owns a row, as the host addresses it.
+
+The whole table is one int32 array, so any change to it is a list of (index, value) pairs and one scatter. A request's
+row is written once when it is admitted; after that the host only adds pages, and the device does the rest.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS
+from shoal_shard.capacity import Capacity
+from shoal_shard.scheduler.request import Request
+
+Ints = NDArray[np.int32]
+
+PADDING_ROW = 0  # Its pages are all page 0, and it never advances.
+FLOAT_SETTINGS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature would overflow float32.
+
+
+class RowLayout:
+    """Each field is a block of [rows, width] in the array."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.rows = capacity.running_requests + 1
+        self.widths = {
+            "seeds": 2,  # First, so that it is aligned for int64.
+            **dict.fromkeys(("computed", "admitted_lengths", "prompt_lengths", "min_lengths", "top_k"), 1),
+            **dict.fromkeys(FLOAT_SETTINGS, 1),
+            "stop_ids": MAX_STOP_TOKEN_IDS,
+            "bias_ids": MAX_LOGIT_BIASES,
+            "bias_values": MAX_LOGIT_BIASES,
+            "page_table": capacity.pages_for(capacity.context_length),
+            "tokens": capacity.context_length + 1,  # A prompt that fills the context still has a token drawn.
+        }
+        self.starts: dict[str, int] = {}
+        self.size = 0
+        for name, width in self.widths.items():
+            self.starts[name] = self.size
+            self.size += math.ceil(self.rows * width / 4) * 4  # Kernels are compiled for 16-byte alignment.
+
+
+class RowWrites:
+    """The changes that one step makes to the table."""
+
+    def __init__(self, layout: RowLayout) -> None:
+        self._layout = layout
+        self._indices: list[Ints] = []
+        self._values: list[Ints] = []
+        self._single_indices: list[int] = []
+        self._single_values: list[int] = []
+
+    def admit(self, request: Request) -> None:
+        row, sampling = request.row, request.sampling
+        floats = np.array([getattr(sampling, name) for name in FLOAT_SETTINGS], np.float32)
+        if sampling.temperature < _GREEDY_BELOW:
+            floats[FLOAT_SETTINGS.index("temperature")] = 0
+        for name, value in (
+            *zip(FLOAT_SETTINGS, floats.view(np.int32).tolist(), strict=True),
+            ("computed", request.computed),
+            ("admitted_lengths", len(request.tokens)),
+            ("prompt_lengths", request.prompt_length),
+            ("min_lengths", request.prompt_length + sampling.min_new_tokens),
+            ("top_k", sampling.top_k),
+        ):
+            self.set(name, row, 0, value)
+        biases = list(sampling.logit_bias.items())
+        self._fill("seeds", row, np.array([sampling.seed], np.uint64).view(np.int32))
+        self._fill("stop_ids", row, _padded(sorted(request.stop_ids), MAX_STOP_TOKEN_IDS))
+        self._fill("bias_ids", row, _padded([token for token, _ in biases], MAX_LOGIT_BIASES))
+        self._fill("bias_values", row, np.array([bias for _, bias in biases], np.float32).view(np.int32))
+        self._fill("page_table", row, np.array(request.lease.pages, np.int32))
+        self._fill("tokens", row, np.array(request.tokens, np.int32))
+
+    def set(self, name: str, row: int, column: int, value: int) -> None:
+        self._single_indices.append(self._start(name, row) + column)
+        self._single_values.append(value)
+
+    def pairs(self) -> tuple[Ints, Ints]:
+        return (
+            np.concatenate([np.array(self._single_indices, np.int32), *self._indices]),
+            np.concatenate([np.array(self._single_values, np.int32), *self._values]),
+        )
+
+    def _fill(self, name: str, row: int, values: Ints) -> None:
+        start = self._start(name, row)
+        self._indices.append(np.arange(start, start + len(values), dtype=np.int32))
+        self._values.append(values)
+
+    def _start(self, name: str, row: int) -> int:
+        return self._layout.starts[name] + row * self._layout.widths[name]
+
+
+def _padded(token_ids: Sequence[int], width: int) -> Ints:
+    padded = np.full(width, -1, np.int32)
+    padded[: len(token_ids)] = token_ids
+    return padded

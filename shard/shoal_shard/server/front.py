@@ -1,0 +1,137 @@
+"""A shard's gRPC endpoint. It lives in the supervisor, so it answers whatever state the leader is in, and never waits
+for the step loop's GIL."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shoal.transport import SERVER_OPTIONS, bind
+from shoal.v1 import shard_pb2, shard_pb2_grpc
+from shoal.v1.common_pb2 import (
+    SHARD_STATE_DRAINING,
+    SHARD_STATE_FAILED,
+    SHARD_STATE_SERVING,
+    SHARD_STATE_STARTING,
+    RankStatus,
+    ShardLoad,
+    ShardState,
+    ShardStatus,
+)
+from shoal.v1.launch_pb2 import RankCommand, RankEvent
+from shoal.v1.shard_pb2 import RouterMessage, ShardMessage, ShardModel
+
+_SERVICE = shard_pb2.DESCRIPTOR.services_by_name["ShardService"].full_name
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+@dataclass
+class _Stream:
+    messages: asyncio.Queue[ShardMessage | str] = field(default_factory=asyncio.Queue)  # A text ends the stream.
+    load: ShardLoad | None = None  # the latest that it was sent
+
+
+class Front(shard_pb2_grpc.ShardServiceServicer):
+    def __init__(self, host: str, port: int) -> None:
+        self.state: ShardState.ValueType = SHARD_STATE_STARTING
+        self.model = ShardModel()
+        self.ranks: list[RankStatus] = []
+        self.leader: Callable[[RankCommand], None] | None = None  # A node that has only peers has none.
+        self._failure = ""
+        self._load = ShardLoad()
+        self._streams: dict[int, _Stream] = {}
+        self._stream_ids = itertools.count(1)
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._server = grpc.aio.server(options=SERVER_OPTIONS)
+        shard_pb2_grpc.add_ShardServiceServicer_to_server(self, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        self.port = bind(self._server, host, port)
+
+    async def start(self) -> None:
+        await self.enter(SHARD_STATE_STARTING)
+        await self._server.start()
+
+    async def enter(self, state: ShardState.ValueType, failure: str = "") -> None:
+        self.state, self._failure = state, failure
+        serving = state == SHARD_STATE_SERVING
+        for service in ("", _SERVICE):
+            await self._health.set(
+                service,
+                health_pb2.HealthCheckResponse.SERVING if serving else health_pb2.HealthCheckResponse.NOT_SERVING,
+            )
+        if state == SHARD_STATE_FAILED:
+            self._end_streams()
+
+    async def stop(self) -> None:
+        self._end_streams()
+        await self._server.stop(grace=0.5)
+
+    def deliver(self, event: RankEvent) -> None:
+        if event.HasField("model"):
+            self.model.info.CopyFrom(event.model)
+        if event.HasField("load"):
+            self._load = event.load
+        for stream_id, message in event.messages.items():
+            if stream := self._streams.get(stream_id):
+                self._send(stream, message)
+
+    def share_load(self) -> None:
+        """Tells the routers that have had no tokens lately how the load has changed."""
+        for stream in self._streams.values():
+            if stream.load != self._load and stream.messages.empty():
+                self._send(stream, ShardMessage())
+
+    async def Generate(self, messages: AsyncIterator[RouterMessage], context: _Context) -> AsyncIterator[ShardMessage]:
+        leader = await self._serving_leader(context)
+        stream_id, stream = next(self._stream_ids), _Stream()
+        self._streams[stream_id] = stream
+        self._send(stream, ShardMessage())
+
+        async def forward() -> None:
+            async for message in messages:
+                leader(RankCommand(stream=stream_id, work=message))
+
+        forwarding = asyncio.create_task(forward())
+        try:
+            while isinstance(message := await stream.messages.get(), ShardMessage):
+                yield message
+            await context.abort(grpc.StatusCode.UNAVAILABLE, message)
+        finally:
+            forwarding.cancel()
+            del self._streams[stream_id]
+            leader(RankCommand(stream=stream_id, close=True))
+
+    async def GetModel(self, request: shard_pb2.GetModelRequest, context: _Context) -> ShardModel:
+        await self._serving_leader(context)
+        return self.model
+
+    async def GetStatus(self, request: shard_pb2.GetShardStatusRequest, context: _Context) -> ShardStatus:
+        return ShardStatus(state=self.state, load=self._load, ranks=self.ranks, failure=self._failure)
+
+    async def _serving_leader(self, context: _Context) -> Callable[[RankCommand], None]:
+        if self.state != SHARD_STATE_SERVING:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, self._why_not_serving())
+        if self.leader is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "This node holds only peers. Use the leader's node.")
+        return self.leader
+
+    def _why_not_serving(self) -> str:
+        if self._failure:
+            # A status message travels in a header, so it takes the first line and GetStatus has the rest.
+            return self._failure.partition("\n")[0][:1000]
+        return "The shard is shutting down." if self.state == SHARD_STATE_DRAINING else "The shard is starting."
+
+    def _send(self, stream: _Stream, message: ShardMessage) -> None:
+        message.load.CopyFrom(self._load)
+        stream.load = self._load
+        stream.messages.put_nowait(message)
+
+    def _end_streams(self) -> None:
+        for stream in self._streams.values():
+            stream.messages.put_nowait(self._why_not_serving())

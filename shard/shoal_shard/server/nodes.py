@@ -1,0 +1,196 @@
+"""How the supervisors of several nodes meet, and then keep each other told. Node 0 is the hub."""
+
+import asyncio
+import dataclasses
+import hashlib
+import json
+import socket
+from collections.abc import AsyncIterator, Callable
+from importlib.metadata import version
+from typing import Any, Protocol
+
+import grpc
+
+import shoal
+from shoal.transport import CHANNEL_OPTIONS, SERVER_OPTIONS, bind, join_address
+from shoal.v1 import launch_pb2_grpc
+from shoal.v1.launch_pb2 import Hello, NodeMessage, Welcome
+from shoal_shard.errors import LaunchError
+from shoal_shard.settings import EngineSettings
+
+# Paths may differ between machines, and the model is compared by its config.
+_PER_NODE_SETTINGS = {"node_rank", "advertise_host", "dist_init_addr", "dist_timeout", "model_path", "free_memory"}
+_Listener = Callable[[NodeMessage], None]
+
+
+class Nodes(Protocol):
+    async def meet(self, hello: Hello, welcome: Welcome) -> Welcome:
+        """Waits for every node and returns node 0's `welcome`. Raises LaunchError."""
+
+    def tell(self, message: NodeMessage) -> None:
+        """Sends to every other node."""
+
+    async def close(self) -> None: ...
+
+
+def connect_nodes(settings: EngineSettings, listener: _Listener) -> Nodes:
+    return _Hub(settings, listener) if settings.node_rank == 0 else _Spoke(settings, listener)
+
+
+def introduce(settings: EngineSettings, config_json: bytes) -> Hello:
+    facts = {
+        f"--{name.replace('_', '-')}": str(value)
+        for name, value in dataclasses.asdict(settings).items()
+        if name not in _PER_NODE_SETTINGS
+    }
+    config = json.dumps(json.loads(config_json), sort_keys=True)
+    facts["the model's config.json"] = hashlib.sha256(config.encode()).hexdigest()[:12]
+    facts["Shoal's version"] = shoal.__version__
+    facts["torch's version"] = version("torch")
+    return Hello(node_rank=settings.node_rank, host=socket.gethostname(), facts=facts)
+
+
+def disagreement(ours: Hello, theirs: Hello) -> str | None:
+    differences = [
+        f"{name} is {theirs.facts.get(name, 'missing')} there and {ours.facts.get(name, 'missing')} on node 0"
+        for name in sorted({*ours.facts, *theirs.facts})
+        if ours.facts.get(name) != theirs.facts.get(name)
+    ]
+    if not differences:
+        return None
+    return f"Node {theirs.node_rank} ({theirs.host}) differs from node 0: {'; '.join(differences)}. Start them alike."
+
+
+def _lost(node: str) -> NodeMessage:
+    return NodeMessage(failure=f"Lost the connection to {node}. Its supervisor has died or the network is down.")
+
+
+class _Hub(launch_pb2_grpc.NodeServiceServicer):
+    def __init__(self, settings: EngineSettings, listener: _Listener) -> None:
+        self._settings = settings
+        self._listener = listener
+        self._outgoing: dict[int, asyncio.Queue[NodeMessage | None]] = {}
+        self._server: grpc.aio.Server | None = None
+        self._met: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+
+    async def meet(self, hello: Hello, welcome: Welcome) -> Welcome:
+        settings = self._settings
+        if settings.nnodes == 1:
+            return welcome
+        self._hello = hello
+        self._server = grpc.aio.server(options=SERVER_OPTIONS)
+        launch_pb2_grpc.add_NodeServiceServicer_to_server(self, self._server)
+        bind(self._server, welcome.store_host, settings.meeting_point()[1])
+        await self._server.start()
+        await asyncio.wait([self._met], timeout=settings.dist_timeout)
+        if not self._met.done():
+            missing = ", ".join(f"node {node}" for node in range(1, settings.nnodes) if node not in self._outgoing)
+            self._met.set_result(
+                f"Waited {settings.dist_timeout:g} s at {settings.dist_init_addr}, but {missing} never arrived. "
+                "Start the same command there with its --node-rank, check the firewall, or raise --dist-timeout."
+            )
+        if problem := self._met.result():
+            raise LaunchError(problem)
+        self.tell(NodeMessage(welcome=welcome))
+        return welcome
+
+    def tell(self, message: NodeMessage, sender: int = 0) -> None:
+        for node, queue in self._outgoing.items():
+            if node != sender:
+                queue.put_nowait(message)
+
+    async def close(self) -> None:
+        for queue in self._outgoing.values():
+            queue.put_nowait(None)
+        if self._server:
+            await self._server.stop(grace=0.5)
+
+    async def Join(
+        self, messages: AsyncIterator[NodeMessage], context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[NodeMessage]:
+        hello = (await anext(messages)).hello
+        node = hello.node_rank
+        problem = disagreement(self._hello, hello)
+        if not problem and (node in self._outgoing or self._met.done()):
+            problem = f"A second node ({hello.host}) came as --node-rank {node}. Give each node its own."
+        if problem:
+            if not self._met.done():
+                self._met.set_result(problem)
+            yield NodeMessage(failure=problem)
+            return
+        queue = self._outgoing[node] = asyncio.Queue()
+        if len(self._outgoing) == self._settings.nnodes - 1:
+            self._met.set_result(None)
+
+        async def relay() -> None:
+            async for message in messages:
+                self._pass_on(message, node)
+            queue.put_nowait(None)
+
+        relaying = asyncio.create_task(relay())
+        try:
+            while message := await queue.get():
+                yield message
+        finally:
+            relaying.cancel()
+            del self._outgoing[node]
+            if self._met.done():  # Until then, a node may leave and come back.
+                self._pass_on(_lost(f"node {node} ({hello.host})"), node)
+
+    def _pass_on(self, message: NodeMessage, sender: int) -> None:
+        self.tell(message, sender)
+        self._listener(message)
+
+
+class _Spoke:
+    def __init__(self, settings: EngineSettings, listener: _Listener) -> None:
+        self._settings = settings
+        self._listener = listener
+        self._channel = grpc.aio.insecure_channel(join_address(*settings.meeting_point()), options=CHANNEL_OPTIONS)
+        self._outgoing: asyncio.Queue[NodeMessage | None] = asyncio.Queue()
+        self._listening: asyncio.Task[None] | None = None
+
+    async def meet(self, hello: Hello, welcome: Welcome) -> Welcome:
+        settings = self._settings
+        try:
+            await asyncio.wait_for(self._channel.channel_ready(), settings.dist_timeout)
+        except TimeoutError:
+            raise LaunchError(
+                f"Waited {settings.dist_timeout:g} s, but node 0 never answered at {settings.dist_init_addr}. "
+                "Start it with --node-rank 0, check the firewall, or raise --dist-timeout."
+            ) from None
+        met: asyncio.Future[NodeMessage] = asyncio.get_running_loop().create_future()
+        self._listening = asyncio.create_task(self._listen(hello, met))
+        first = await asyncio.shield(met)  # Node 0 has its own deadline, and keep-alive notices if it vanishes.
+        if first.failure:
+            raise LaunchError(first.failure)
+        return first.welcome
+
+    def tell(self, message: NodeMessage) -> None:
+        if self._listening:
+            self._outgoing.put_nowait(message)
+
+    async def close(self) -> None:
+        self._outgoing.put_nowait(None)
+        if self._listening:
+            await asyncio.wait([self._listening], timeout=1)
+        await self._channel.close()
+
+    async def _listen(self, hello: Hello, met: asyncio.Future[NodeMessage]) -> None:
+        async def outgoing() -> AsyncIterator[NodeMessage]:
+            yield NodeMessage(hello=hello)
+            while message := await self._outgoing.get():
+                yield message
+
+        def heard(message: NodeMessage) -> None:
+            if not met.done() and message.WhichOneof("kind") in ("welcome", "failure"):
+                met.set_result(message)
+            else:
+                self._listener(message)
+
+        try:
+            async for message in launch_pb2_grpc.NodeServiceStub(self._channel).Join(outgoing()):
+                heard(message)
+        except grpc.aio.AioRpcError:
+            pass
+        heard(_lost(f"node 0 at {self._settings.dist_init_addr}"))

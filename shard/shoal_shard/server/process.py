@@ -1,0 +1,99 @@
+"""One rank's process, as its supervisor holds it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from shoal.v1.common_pb2 import Phase, RankStatus
+from shoal.v1.launch_pb2 import Death, RankCommand, RankEvent, RankReport
+from shoal_shard.link import frame, read_event
+from shoal_shard.server.child import Child, describe_exit
+
+_NATIVE_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
+_POLL_S = 0.05
+
+
+class RankProcess:
+    def __init__(self, rank: int, inherited_fds: list[int]) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._crash_file = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
+        self._oom_kills = _oom_kills()
+        with theirs:
+            fds = [theirs.fileno(), self._crash_file.fileno()]
+            self.child = Child("shoal_shard.engine.rank", [str(number) for number in (rank, *fds)], fds + inherited_fds)
+        status = RankStatus(rank=rank, host=socket.gethostname(), pid=self.child.process.pid)
+        status.phases.append(Phase(name="starting"))
+        self.report = RankReport(status=status)
+
+    async def connect(self) -> None:
+        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+
+    def send(self, command: RankCommand) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(frame(command))
+
+    async def listen(self, on_event: Callable[[RankEvent], None]) -> None:
+        """Passes on what the rank says. The last report always says how it ended."""
+        while event := await read_event(self._reader):
+            if event.HasField("report"):
+                self.report = event.report
+            on_event(event)
+        while (returncode := self.child.process.poll()) is None:
+            await asyncio.sleep(_POLL_S)
+        if not self.report.finished and not self.report.HasField("death"):
+            self.report.death.CopyFrom(Death(what=describe_exit(returncode), advice=self._advice(returncode)))
+            self.report.stack, self.report.waiting = self._dumped_stack() or self.report.stack, False
+            on_event(RankEvent(report=self.report))
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.child.process.pid).status() in (
+                psutil.STATUS_STOPPED,
+                psutil.STATUS_TRACING_STOP,
+            )
+        return False
+
+    async def current_stack(self) -> str:
+        """Works even while native code holds the GIL, when the rank's own reports have stopped."""
+        self.child.process.send_signal(signal.SIGUSR1)
+        await asyncio.sleep(0.2)
+        return self._dumped_stack()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.child.reap, 10)
+        self._writer.close()
+        self._crash_file.close()
+
+    def _dumped_stack(self) -> str:
+        dump = os.pread(self._crash_file.fileno(), 2**16, 0).decode(errors="replace")
+        return dump.partition("\nExtension modules:")[0].strip()
+
+    def _advice(self, returncode: int) -> str:
+        if -returncode in _NATIVE_CRASHES:
+            return (
+                "This is a crash in native code. --plain-kernels selects the plain PyTorch kernels in place of Triton "
+                "and FlashInfer, and `shoal doctor` checks the interpreter and the driver."
+            )
+        if returncode == -signal.SIGKILL and _oom_kills() > self._oom_kills:
+            return (
+                "The kernel's out-of-memory killer has been active. Give the machine or container more memory, or "
+                "lower --max-total-tokens."
+            )
+        if returncode < 0:
+            return "Something outside Shoal sent the signal. `dmesg` shows whether it was the out-of-memory killer."
+        return "Its own output above may say why."
+
+
+def _oom_kills() -> int:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0

@@ -1,0 +1,129 @@
+"""The engine's flags."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model_path: Annotated[str, "A folder or hub name with config.json and safetensors weights.", "--model"]
+    revision: Annotated[str | None, "The branch, tag or commit of a hub model."] = None
+    served_model_name: Annotated[str | None, "The name that clients use. Default: the model path."] = None
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], "`dummy` makes random weights from config.json alone."
+    ] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], "`auto` takes a GPU where there is one."] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        "The type of weights, activations and KV. `auto` is float32 on the CPU and the checkpoint's on a GPU.",
+    ] = "auto"
+    tp: Annotated[int, "Ranks that the model is split over.", "--tp-size", "--tensor-parallel-size"] = 1
+    nnodes: Annotated[int, "Machines that the ranks are spread over, evenly. Run the same command on each."] = 1
+    node_rank: Annotated[int, "This machine's number, from 0."] = 0
+    dist_init_addr: Annotated[str | None, "HOST:PORT on node 0 where the nodes meet.", "--nccl-init-addr"] = None
+    advertise_host: Annotated[
+        str | None, "This node's address for the other nodes. Default: the one that reaches --dist-init-addr."
+    ] = None
+    dist_timeout: Annotated[float, "Seconds to wait for every node to arrive."] = 300
+    ranks_per_gpu: Annotated[int, "Put this many ranks on each GPU. Slow; for testing NCCL on one card."] = 1
+
+    context_length: Annotated[
+        int | None, "The most tokens in one request. Default: the model's, shortened if the pool is smaller."
+    ] = None
+    max_total_tokens: Annotated[int | None, "The most tokens in the KV pool. Default: what memory allows."] = None
+    mem_fraction_static: Annotated[float, "The share of each rank's free memory that Shoal may use."] = 0.9
+    max_running_requests: Annotated[
+        int | None, "The most requests in one step. Default: 256 on a GPU, 32 on the CPU.", "--max-num-reqs"
+    ] = None
+    max_queued_requests: Annotated[int, "The most requests that may wait; more are refused at once."] = 4096
+    chunked_prefill_size: Annotated[
+        int | None, "The most prompt tokens in one step. Default: 8192 on a GPU, 512 on the CPU; -1 is the context."
+    ] = None
+    page_size: Annotated[int, "Tokens in one page of the KV pool; a power of two."] = 16
+    disable_radix_cache: Annotated[bool, "Do not reuse the KV of shared prefixes.", "--disable-radix"] = False
+
+    disable_cuda_graph: Annotated[bool, "Run decode steps kernel by kernel."] = False
+    cuda_graph_bs: Annotated[tuple[int, ...], "The batch sizes to capture. Default: 1, 2, 4, 8 and on in steps."] = ()
+    cuda_graph_max_bs: Annotated[int | None, "The largest batch size to capture. Default: 512."] = None
+    record_cpu_graphs: Annotated[
+        bool, "On the CPU, record each decode step once and replay it, as a GPU would. For testing."
+    ] = False
+    disable_overlap_schedule: Annotated[bool, "Read each step's tokens before enqueueing the next step."] = False
+    plain_kernels: Annotated[bool, "Use the plain PyTorch kernels, not Triton and FlashInfer."] = False
+
+    watchdog_timeout: Annotated[
+        float | None,
+        "Seconds after which a rank that makes no progress is declared stuck. "
+        "Default: 30, or three times the slowest warm-up step if that is longer.",
+    ] = None
+    startup_timeout: Annotated[float, "Seconds that start-up may go without any progress."] = 900
+    drain_timeout: Annotated[float, "Seconds that open requests get to finish after SIGTERM."] = 30
+
+    def __post_init__(self) -> None:
+        for name, least in (
+            ("tp", 1),
+            ("nnodes", 1),
+            ("node_rank", 0),
+            ("dist_timeout", 1),
+            ("ranks_per_gpu", 1),
+            ("context_length", 2),
+            ("max_total_tokens", 2),
+            ("max_running_requests", 1),
+            ("max_queued_requests", 0),
+            ("page_size", 1),
+            ("cuda_graph_max_bs", 1),
+            ("watchdog_timeout", 1),
+            ("startup_timeout", 1),
+            ("drain_timeout", 0),
+        ):
+            value = getattr(self, name)
+            if value is not None and not value >= least:
+                raise ValueError(f"--{name.replace('_', '-')} must be at least {least}, got {value}")
+        if not self.model_path.strip():
+            raise ValueError("--model-path is empty; give a folder or a hub name")
+        if not 0 < self.mem_fraction_static <= 1:
+            raise ValueError(f"--mem-fraction-static must be above 0 and at most 1, got {self.mem_fraction_static}")
+        if self.page_size & (self.page_size - 1):
+            raise ValueError(f"--page-size must be a power of two, got {self.page_size}")
+        if (chunk := self.chunked_prefill_size) is not None and chunk < 1 and chunk != -1:
+            raise ValueError(f"--chunked-prefill-size must be at least 1, or -1 for no chunking, got {chunk}")
+        if any(size < 1 for size in self.cuda_graph_bs):
+            raise ValueError(f"--cuda-graph-bs must be at least 1, got {min(self.cuda_graph_bs)}")
+        if self.cuda_graph_max_bs and max(self.cuda_graph_bs, default=0) > self.cuda_graph_max_bs:
+            raise ValueError(
+                f"--cuda-graph-bs lists {max(self.cuda_graph_bs)}, above --cuda-graph-max-bs {self.cuda_graph_max_bs}"
+            )
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"--node-rank must be below --nnodes {self.nnodes}, got {self.node_rank}")
+        if self.ranks % self.nnodes:
+            raise ValueError(f"{self.ranks} ranks cannot be spread evenly over --nnodes {self.nnodes}")
+        if self.nnodes > 1:
+            self.meeting_point()
+
+    @property
+    def ranks(self) -> int:
+        return self.tp
+
+    @property
+    def local_ranks(self) -> range:
+        each = self.ranks // self.nnodes
+        return range(self.node_rank * each, (self.node_rank + 1) * each)
+
+    def meeting_point(self) -> tuple[str, int]:
+        host, _, port = (self.dist_init_addr or "").rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ValueError(f"--nnodes {self.nnodes} needs --dist-init-addr HOST:PORT, got {self.dist_init_addr!r}")
+        return host.strip("[]"), int(port)
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        for name, value in fields.items():
+            if isinstance(value, list):
+                fields[name] = tuple(value)
+        return cls(**fields)

@@ -1,0 +1,238 @@
+"""The scheduler and the page pool, driven against a model of the device that remembers what every slot holds."""
+
+import random
+from collections import Counter, defaultdict
+
+import grpc
+import numpy as np
+import pytest
+
+from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, ModelInfo
+from shoal.v1.shard_pb2 import RouterMessage
+from shoal_shard.capacity import Capacity
+from shoal_shard.memory.pages import PagePool
+from shoal_shard.scheduler.batch import Batch, Outcome
+from shoal_shard.scheduler.inbox import Inbox
+from shoal_shard.scheduler.rows import RowLayout
+from shoal_shard.scheduler.scheduler import Scheduler
+from tests.support.engine import Answer, collect, request
+
+VOCAB = 3  # So small that different requests often write the same pages.
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % VOCAB
+
+
+def expected(message):
+    tokens = [*message.prompt_ids, *message.output_ids]
+    start = len(tokens)
+    while len(tokens) < len(message.prompt_ids) + message.sampling.max_new_tokens:
+        tokens.append(next_token(tokens))
+        if tokens[-1] in message.sampling.stop_token_ids:
+            break
+    return tokens[start:]
+
+
+class Device:
+    """A slot holds the whole prefix that its KV was computed from, so any wrong sharing shows at the next read."""
+
+    def __init__(self, capacity):
+        layout = RowLayout(capacity)
+        self.capacity = capacity
+        self.array = np.zeros(layout.size, np.int32)
+        self.fields = {
+            name: self.array[start : start + layout.rows * layout.widths[name]].reshape(layout.rows, -1)
+            for name, start in layout.starts.items()
+        }
+        self.slots = {}
+
+    def slot(self, row, position):
+        page = self.fields["page_table"][row, position // self.capacity.page_size]
+        assert page > 0
+        return page, position % self.capacity.page_size
+
+    def run(self, batch):
+        batch = Batch.unpack(batch.pack())
+        assert len(set(batch.write_indices.tolist())) == len(batch.write_indices), "a scatter with duplicates races"
+        assert batch.chunk_lengths.sum() <= self.capacity.prefill_tokens
+        self.array[batch.write_indices] = batch.write_values
+        tokens, computed = self.fields["tokens"], self.fields["computed"][:, 0]
+        lengths = [1] * batch.counts.decodes + batch.chunk_lengths.tolist()
+        written = set()
+        for row, length in zip(batch.rows, lengths, strict=True):
+            for position in range(computed[row], computed[row] + length):
+                assert self.slot(row, position) not in written
+                written.add(self.slot(row, position))
+                self.slots[self.slot(row, position)] = tokens[row, : position + 1].tolist()
+            computed[row] += length
+        assert computed[batch.rows].tolist() == batch.kv_lengths.tolist()
+        drawn = []
+        for row in batch.rows:
+            known = tokens[row, : computed[row]].tolist()
+            assert all(self.slots[self.slot(row, at)] == known[: at + 1] for at in range(len(known)))
+            drawn.append(next_token(known))
+            if len(known) >= self.fields["admitted_lengths"][row, 0]:
+                tokens[row, len(known)] = drawn[-1]
+        return Outcome(drawn, np.zeros((len(batch.scored_requests) + len(batch.scored_tokens), 3), np.float32))
+
+
+class Shard:
+    def __init__(self, pages=16, page_size=4, rows=4, chunk=8, caching=True, overlap=True, queue=1000):
+        capacity = Capacity(pages * page_size, rows, chunk, page_size, ())
+        self.pool = PagePool(pages, page_size, caching=caching)
+        self.scheduler = Scheduler(capacity, self.pool)
+        model = ModelInfo(vocab_size=1000, context_length=capacity.context_length)
+        self.inbox = Inbox(self.scheduler, model, rows + queue)
+        self.device, self.overlap, self.unread = Device(capacity), overlap, None
+        self.answers, self.sent, self.batches = defaultdict(Answer), {}, []
+
+    def submit(self, message):
+        message.id = len(self.sent) + 1
+        self.sent[message.id] = message
+        self.inbox.receive(1, RouterMessage(submit=[message]))
+        return self.answers[message.id]
+
+    def step(self):
+        scheduled = self.scheduler.schedule()
+        launched = scheduled and (scheduled, self.device.run(scheduled.batch))
+        self.batches += [scheduled.batch] if scheduled else []
+        due, self.unread = (self.unread, launched) if self.overlap else (launched, None)
+        if due:
+            self.inbox.forget(self.scheduler.commit(*due))
+        if outbox := self.inbox.outboxes.get(1):
+            collect(self.answers, outbox.take())
+        self.check_pages()
+
+    def settle(self):
+        for _ in range(20_000):
+            self.step()
+            if not (self.unread or self.scheduler.running or self.scheduler.queue):
+                assert self.pool.free_pages + self.pool.cached_pages == self.pool.total_pages
+                return
+        raise AssertionError("some request starves")
+
+    def check_pages(self):
+        """Every page has exactly one owner: the free list, a node of the tree, or one request."""
+        nodes, level = [], list(self.pool._roots.values())
+        while level:
+            nodes += level
+            level = [child for node in level for child in node.children.values()]
+        leases = [running.lease for running in self.scheduler.running]
+        private = [
+            page
+            for lease in leases
+            for index, page in enumerate(lease.pages)
+            if index >= len(lease.nodes) or lease.nodes[index].page != page
+        ]
+        owned = self.pool._free + [node.page for node in nodes] + private
+        assert sorted(owned) == list(range(1, self.pool.total_pages + 1))
+        users = Counter(node for lease in leases for node in lease.nodes)
+        assert all(node.users == users[node] for node in nodes)
+        assert self.pool.cached_pages == len(nodes) - len(users)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_arrivals_cancels_and_preemptions_never_leak_or_wrongly_share_a_page(seed):
+    rng = random.Random(seed)
+    page_size = rng.choice([1, 2, 4, 8])
+    context = rng.choice([24, 40, 64])
+    shard = Shard(
+        context // page_size, page_size, rng.choice([1, 4, 8]), rng.choice([1, 5, 16, 100]), seed % 5 > 0, seed % 3 > 0
+    )
+    stems = [[rng.randrange(VOCAB) for _ in range(context)] for _ in range(3)]
+    cancelled = set()
+    for _ in range(200):
+        if rng.random() < 0.25:
+            prompt = rng.choice(stems)[: rng.randrange(context // 2)] + rng.choices(range(VOCAB), k=rng.randint(1, 4))
+            new_tokens = rng.choice([0, 1, rng.randrange(context - len(prompt)), context - len(prompt)])
+            resumed = [rng.randrange(VOCAB)] * (new_tokens > 1 and rng.random() < 0.2)
+            flags = {name: rng.random() < 0.2 for name in ("logprobs", "prompt_logprobs")}
+            shard.submit(request(prompt, new_tokens, resumed, stop_token_ids=[0] * (rng.random() < 0.2), **flags))
+        if shard.sent and rng.random() < 0.1:
+            victim = rng.choice([*shard.sent][-6:])
+            cancelled.add(victim)
+            shard.inbox.receive(1, RouterMessage(cancel=[victim]))
+        shard.step()
+    shard.settle()
+
+    for request_id, message in shard.sent.items():
+        answer, want = shard.answers[request_id], expected(message)
+        assert answer.tokens == (want[: len(answer.tokens)] if request_id in cancelled else want)
+        assert len(answer.scores) == len(answer.tokens) * message.sampling.logprobs
+        if request_id not in cancelled:
+            stopped = bool(want) and want[-1] in message.sampling.stop_token_ids
+            assert answer.finish.reason == (FINISH_REASON_STOP if stopped else FINISH_REASON_LENGTH)
+            assert len(answer.prompt_scores) == (len(message.prompt_ids) - 1) * message.sampling.prompt_logprobs
+
+
+def test_a_step_mixes_decodes_with_a_chunk_of_a_long_prompt():
+    shard = Shard(chunk=8)
+    shard.submit(request([1, 2], 20))
+    shard.step()
+    shard.submit(request(list(range(20)), 1))
+    shard.settle()
+    assert [(batch.counts.decodes, batch.chunk_lengths.tolist()) for batch in shard.batches[1:4]] == [
+        (1, [8]), (1, [8]), (1, [4])
+    ]  # fmt: skip
+
+
+def test_the_youngest_is_preempted_and_all_finish_in_the_order_that_they_came():
+    shard = Shard(pages=12, chunk=100)
+    answers = [shard.submit(request([100 + index] * 4, 40)) for index in range(4)]
+    order = []
+    while len(order) < 4:
+        shard.step()
+        order += [index for index, answer in enumerate(answers) if answer.finish and index not in order]
+    assert order == [0, 1, 2, 3]
+    assert shard.scheduler.preemptions > 0
+
+
+def test_a_stream_of_short_requests_cannot_starve_one_that_needs_the_whole_pool():
+    shard = Shard()
+    shard.submit(request([1], 5))
+    large = shard.submit(request(list(range(60)), 4))
+    for _ in range(30):
+        shard.submit(request([2], 3))
+        shard.step()
+    assert len(large.tokens) == 4
+
+
+def test_identical_prompts_that_arrive_together_share_one_prefill():
+    shard = Shard(chunk=100)
+    answers = [shard.submit(request(list(range(21)), 2)) for _ in range(3)]
+    shard.settle()
+    assert [answer.cached_tokens for answer in answers] == [0, 20, 20]
+    assert shard.batches[0].chunk_lengths.tolist() == [21, 1, 1]
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    shard = Shard(pages=10)
+
+    def cached_tokens(stem):
+        answer = shard.submit(request([stem] * 17, 1))
+        shard.settle()
+        return answer.cached_tokens
+
+    # Each prompt leaves four pages in the cache and needs five to run, so the third evicts three of the stalest four.
+    assert [cached_tokens(stem) for stem in (10, 11, 10, 12, 10, 11)] == [0, 0, 16, 0, 16, 4]
+
+
+def test_a_full_queue_and_a_bad_request_are_refused_without_disturbing_the_rest():
+    shard = Shard(rows=1, queue=1)
+    first, bad, second, third = (shard.submit(request([token], 3)) for token in (1, -1, 2, 3))
+    shard.settle()
+    assert (len(first.tokens), len(second.tokens)) == (3, 3)
+    assert bad.finish.error_code == grpc.StatusCode.INVALID_ARGUMENT.value[0]
+    assert "token id -1" in bad.finish.error_message
+    assert third.finish.error_code == grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
+
+
+def test_closing_a_stream_frees_its_queued_prefilling_and_decoding_requests_at_once():
+    shard = Shard(rows=2)
+    for length in (2, 30, 5):
+        shard.submit(request([7] * length, 30))
+    shard.step()
+    shard.inbox.close(1)
+    assert not shard.scheduler.running and not shard.scheduler.queue
+    assert shard.pool.free_pages + shard.pool.cached_pages == shard.pool.total_pages

@@ -1,0 +1,140 @@
+"""Shoal's commands as real processes."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+import psutil
+
+from shoal.client import Client
+from shoal.v1.shard_pb2 import GetShardStatusRequest
+from shoal.v1.shard_pb2_grpc import ShardServiceStub
+
+PATIENCE_S = 240
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, timeout_s=PATIENCE_S, what=None):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, (
+            f"waited {timeout_s} s for {what() if callable(what) else what or condition}"
+        )
+        time.sleep(0.05)
+    return value
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Command:
+    """`shoal ARGUMENTS`, running until the `with` block ends. `prefix` can put it in a network namespace."""
+
+    def __init__(self, *arguments, env=None, prefix=(), cwd=None):
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, "-m", "shoal_cli", *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failed, *_):
+        self.process.kill()  # Its children follow.
+        self.process.wait()
+        if failed:
+            print(self.output)
+        self._log.close()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def expect(self, pattern, timeout_s=PATIENCE_S):
+        """Waits for `pattern` in the output, and returns the match."""
+
+        def look():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, f"ended with {self.process.returncode} before {pattern!r}:\n{self.output}"
+            return match
+
+        return wait_for(look, timeout_s, lambda: f"{pattern!r} in:\n{self.output}")
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+class Server(Command):
+    """`shoal serve` on the CPU and on free ports. Entering waits until it is ready."""
+
+    def __init__(self, model, *flags, **options):
+        super().__init__(
+            "serve", "--model-path", model, "--device", "cpu", "--port", 0, "--grpc-port", 0, *flags, **options
+        )
+        self.client = None
+
+    def __enter__(self):
+        try:
+            self.address, self.url = self.expect(r"Shoal is ready: .* on gRPC (\S+) and (\S+)").groups()
+        except BaseException:
+            self.__exit__(None)
+            raise
+        self.client = Client(self.address)
+        return self
+
+    def __exit__(self, *failure):
+        if self.client:
+            self.client.close()
+        super().__exit__(*failure)
+
+    def start(self, prompt_ids, new_tokens, **sampling):
+        """The stream of a request that is greedy unless `sampling` says otherwise, and that ignores EOS."""
+        sampling = {"temperature": 0, "ignore_eos": True} | sampling
+        return self.client.generate(token_ids=prompt_ids, max_new_tokens=new_tokens, timeout_s=PATIENCE_S, **sampling)
+
+    def tokens(self, prompt_ids, new_tokens, **sampling):
+        return [token for response in self.start(prompt_ids, new_tokens, **sampling) for token in response.token_ids]
+
+    def load(self):
+        return self.client.status().shards[0].load
+
+
+class ShardCommand(Command):
+    """`shoal shard` on the CPU and on a free port. Entering waits only until it listens."""
+
+    def __init__(self, model, *flags, **options):
+        super().__init__("shard", "--model-path", model, "--device", "cpu", "--grpc-port", 0, *flags, **options)
+
+    def __enter__(self):
+        self.address = self.expect(r"Shard is listening on (\S+)")[1]
+        self.channel = grpc.insecure_channel(self.address)
+        self.stub = ShardServiceStub(self.channel)
+        return self
+
+    def __exit__(self, *failure):
+        self.channel.close()
+        super().__exit__(*failure)
+
+    def status(self):
+        return self.stub.GetStatus(GetShardStatusRequest(), timeout=30)
