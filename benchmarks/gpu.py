@@ -27,9 +27,9 @@ from floor import floor_s
 from table import Report, compare, markdown
 
 ROOT = Path(__file__).resolve().parents[1]
-SHOAL = (sys.executable, "-c", "from shoal_cli.main import main; raise SystemExit(main())")
+SHOAL = (sys.executable, "-m", "shoal_cli")
 CHECKS = {
-    "tests": ("-m", "pytest", "-m", "gpu", "--ignore", "tests/kernels"),
+    "tests": ("-m", "pytest", "-m", "gpu", "--ignore", "tests/kernels", "--continue-on-collection-errors"),
     "kernels": ("-m", "pytest", "tests/kernels"),
     "attention": ("benchmarks/attention.py",),
 }

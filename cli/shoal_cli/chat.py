@@ -22,14 +22,14 @@ class Options:
     """Chat with a running server. Piped input is sent whole, as one message."""
 
     server: Server = DEFAULT_ADDRESS
-    system: Annotated[str | None, "a system prompt"] = None
-    max_new_tokens: Annotated[int | None, "the longest answer; by default, the rest of the context"] = None
+    system: Annotated[str | None, "A system prompt"] = None
+    max_new_tokens: Annotated[int | None, "The longest answer; by default, the rest of the context"] = None
     temperature: Annotated[float | None, "0 is greedy; by default, the model's own"] = None
-    top_k: Annotated[int | None, "keep the k likeliest tokens; 0 keeps all"] = None
-    top_p: Annotated[float | None, "keep the likeliest tokens up to this total probability"] = None
-    min_p: Annotated[float | None, "keep tokens at least this fraction as likely as the likeliest"] = None
-    repetition_penalty: Annotated[float | None, "above 1, discourages tokens that have appeared"] = None
-    seed: Annotated[int | None, "makes sampled answers repeatable"] = None
+    top_k: Annotated[int | None, "Keep the k likeliest tokens; 0 keeps all"] = None
+    top_p: Annotated[float | None, "Keep the likeliest tokens up to this total probability"] = None
+    min_p: Annotated[float | None, "Keep tokens at least this fraction as likely as the likeliest"] = None
+    repetition_penalty: Annotated[float | None, "Above 1, discourages tokens that have appeared"] = None
+    seed: Annotated[int | None, "Makes sampled answers repeatable"] = None
 
     def __post_init__(self) -> None:
         check_server(self.server)

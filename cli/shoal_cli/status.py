@@ -22,7 +22,7 @@ class Options:
     """Show the shards of a router, or a shard itself. Exits with 1 unless one of them is serving."""
 
     server: Server = DEFAULT_ADDRESS
-    json: Annotated[bool, "print JSON instead of tables"] = False
+    json: Annotated[bool, "Print JSON instead of tables"] = False
 
     def __post_init__(self) -> None:
         check_server(self.server)

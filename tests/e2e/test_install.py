@@ -1,15 +1,23 @@
 """What a user gets from `pip install`: the built wheel, and not this checkout."""
 
-import email
+import json
+import os
 import re
 import subprocess
 import sys
+import time
 import zipfile
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from shoal.client import Client, ShoalError
+from shoal.v1.common_pb2 import SHARD_STATE_SERVING
+from tests.router.harness import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = ("protos/shoal", "router/shoal_router", "shard/shoal_shard", "kernels/shoal_kernels", "cli/shoal_cli")
@@ -30,9 +38,13 @@ def site(tmp_path_factory):
     return scratch / "site"
 
 
+def distribution(site):
+    (found,) = metadata.distributions(path=[str(site)])
+    return found
+
+
 def requirements(site, extra):
-    (metadata,) = site.glob("*.dist-info/METADATA")
-    needs = map(Requirement, email.message_from_string(metadata.read_text()).get_all("Requires-Dist"))
+    needs = map(Requirement, distribution(site).requires)
     environment = {"extra": extra, "sys_platform": "linux"}
     return {
         canonicalize_name(need.name): need for need in needs if not need.marker or need.marker.evaluate(environment)
@@ -67,3 +79,45 @@ def test_the_constraints_are_plain_versions_that_cover_every_requirement(site):
     pins = dict(line.split("==") for line in lines)
     for name, need in (requirements(site, "dev") | requirements(site, "gpu")).items():
         assert name in pins and pins[name] in need.specifier, f"No pin fits {need}. Run `make constraints`."
+
+
+@pytest.mark.slow
+def test_the_wheel_serves_from_another_directory(site, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16, "vocab_size": 256}
+    config = json.loads((ROOT / "tests/data/configs/qwen3-0.6b/config.json").read_text())
+    config |= sizes | {"bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 64}
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+
+    entry = distribution(site).entry_points["shoal"]
+    shoal = [sys.executable, "-c", f"from {entry.module} import {entry.attr} as main; raise SystemExit(main())"]
+    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}}
+    names = [Path(package).name for package in PACKAGES]
+    locate = f"import importlib.util; print(*(importlib.util.find_spec(name).origin for name in {names}), sep='\\n')"
+    origins = subprocess.check_output([sys.executable, "-c", locate], text=True, **elsewhere).splitlines()
+    assert origins == [str(site / name / "__init__.py") for name in names]
+
+    http_port, grpc_port = free_port(), free_port()
+    flags = ["--model-path=model", "--load-format=dummy", f"--port={http_port}", f"--grpc-port={grpc_port}"]
+    address, load = (
+        f"127.0.0.1:{grpc_port}",
+        ["--workload=batch32", "--scale=0.0625", "--repeats=1", "--output=out.json"],
+    )
+    with subprocess.Popen([*shoal, "serve", *flags], **elsewhere) as server:
+        try:
+            while not is_serving(address):
+                assert server.poll() is None
+                time.sleep(0.1)
+            assert "SERVING" in subprocess.check_output([*shoal, "status", "--server", address], text=True, **elsewhere)
+            for target in ["--server", address], ["--url", f"http://127.0.0.1:{http_port}", "--vocab-size=256"]:
+                subprocess.run([*shoal, "bench", *target, *load], check=True, **elsewhere)
+                (run,) = json.loads((tmp_path / "out.json").read_text())["results"][0]["runs"]
+                assert (run["input_tokens"], run["output_tokens"]) == (2 * 32, 2 * 16)
+        finally:
+            server.terminate()
+
+
+def is_serving(address):
+    with Client(address) as client, suppress(ShoalError):
+        return client.status(timeout_s=5).shards[0].state == SHARD_STATE_SERVING
+    return False

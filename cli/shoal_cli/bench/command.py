@@ -25,22 +25,22 @@ class Options:
     """Load a running server, and report tokens/s, time to first token and time between tokens."""
 
     server: Server = DEFAULT_ADDRESS
-    url: Annotated[str | None, "an OpenAI-compatible server to load instead, such as http://localhost:30000"] = None
-    model: Annotated[str | None, "with --url, the model to ask for; by default, the first that it lists"] = None
-    api_key: Annotated[str | None, "with --url, the bearer token to send"] = None
-    workload: Annotated[tuple[WorkloadName, ...], "the fixed workloads to run; by default, all four"] = ()
-    scale: Annotated[float, "shrinks the fixed workloads' lengths and request counts; try 0.1 on a CPU"] = 1.0
-    request_rate: Annotated[float | None, "send Poisson arrivals instead, this many a second; inf is all at once"] = (
+    url: Annotated[str | None, "An OpenAI-compatible server to load instead, such as http://localhost:30000"] = None
+    model: Annotated[str | None, "With --url, the model to ask for; by default, the first that it lists"] = None
+    api_key: Annotated[str | None, "With --url, the bearer token to send"] = None
+    workload: Annotated[tuple[WorkloadName, ...], "The fixed workloads to run; by default, all four"] = ()
+    scale: Annotated[float, "Shrinks the fixed workloads' lengths and request counts; try 0.1 on a CPU"] = 1.0
+    request_rate: Annotated[float | None, "Send Poisson arrivals instead, this many a second; inf is all at once"] = (
         None
     )
-    num_requests: Annotated[int, "with --request-rate, the requests in one run", "--num-prompts"] = 100
-    input_tokens: Annotated[int, "with --request-rate, the length of each prompt", "--random-input-len"] = 512
-    output_tokens: Annotated[int, "with --request-rate, the length of each output", "--random-output-len"] = 128
-    repeats: Annotated[int, "timed runs of each workload; the median is reported"] = 3
-    vocab_size: Annotated[int | None, "keep prompt ids, which reach 10,000, below this; known without --url"] = None
-    processes: Annotated[int | None, "client processes; by default, one for every two cores, up to 8"] = None
-    timeout_s: Annotated[float, "a request that takes longer than this has failed"] = 600.0
-    output: Annotated[str | None, "a file to write the results to, as JSON"] = None
+    num_requests: Annotated[int, "With --request-rate, the requests in one run", "--num-prompts"] = 100
+    input_tokens: Annotated[int, "With --request-rate, the length of each prompt", "--random-input-len"] = 512
+    output_tokens: Annotated[int, "With --request-rate, the length of each output", "--random-output-len"] = 128
+    repeats: Annotated[int, "Timed runs of each workload; the median is reported"] = 3
+    vocab_size: Annotated[int | None, "Keep prompt ids below this; over gRPC, the model's own by default"] = None
+    processes: Annotated[int | None, "Client processes; by default, one for every two cores, up to 8"] = None
+    timeout_s: Annotated[float, "A request that takes longer than this has failed"] = 600.0
+    output: Annotated[str | None, "A file to write the results to, as JSON"] = None
 
     def __post_init__(self) -> None:
         check_server(self.server)

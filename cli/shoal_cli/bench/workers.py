@@ -1,6 +1,6 @@
 """Spreads a run over client processes.
 
-One Python process reads about 10,000 gRPC messages a second, and a server on a GPU sends several times that. So each
+A streamed message costs Python about 150 us of CPU, and a server on a GPU sends tens of thousands a second. So each
 worker runs this module and takes a share of the requests. It talks to its parent in lines of JSON: an endpoint, then
 for each run its requests (it answers when it is ready) and the time to start (it answers with the traces).
 """

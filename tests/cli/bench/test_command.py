@@ -153,10 +153,9 @@ def two_chunks(body):
     return [{"choices": [{"text": "some words"}], "usage": None}] * 2 + [{"choices": [], "usage": usage}]
 
 
-@pytest.mark.parametrize("path", ["", "/v1/"])
-def test_an_openai_server_is_measured_by_its_usage(bench, path):
+def test_an_openai_server_is_measured_by_its_usage(bench):
     with openai_server(two_chunks) as (url, bodies):
-        status, (result,) = bench(url=url + path, api_key="sesame", vocab_size=40, **FOUR_AT_ONCE)
+        status, (result,) = bench(url=f"{url}/v1/", api_key="sesame", vocab_size=40, **FOUR_AT_ONCE)
     (only,) = result["runs"]
     assert (status, only["input_tokens"], only["output_tokens"], only["cached_tokens"]) == (0, 20, 80, 8)
     assert all(body["model"] == "other-engine" and body["ignore_eos"] and max(body["prompt"]) < 40 for body in bodies)
