@@ -11,6 +11,7 @@ from shoal.client import ShoalError
 from shoal.v1.shard_pb2 import ShardModel
 from shoal_router.link import ShardLink
 from shoal_router.model import ServedModel, fingerprint
+from shoal_router.text.loader import TokenizerLoader
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ class Fleet:
         self.changed = asyncio.Event()  # Set when `serving` may have changed.
         self.links = [ShardLink(address, self._admit, self.changed.set) for address in dict.fromkeys(addresses)]
         self._model: ServedModel | None = None
+        self._loader = TokenizerLoader()
         self._admitting = asyncio.Lock()
         self._turned_away: set[str] = set()
 
@@ -35,9 +37,13 @@ class Fleet:
         return self._model
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for link in self.links:
-                tasks.create_task(link.run())
+        try:
+            await self._loader.warm_up()
+            async with asyncio.TaskGroup() as tasks:
+                for link in self.links:
+                    tasks.create_task(link.run())
+        finally:
+            await self._loader.close()
 
     def pick(self, model: ServedModel) -> ShardLink:
         """The least loaded shard that serves the model which a request was prepared for."""
@@ -69,5 +75,5 @@ class Fleet:
                     logger.warning("A shard is left out: %s", problem)
                 raise ShoalError(grpc.StatusCode.FAILED_PRECONDITION, problem)
             else:
-                self._model = await ServedModel.load(offer)
+                self._model = await ServedModel.load(offer, self._loader)
             return self._model

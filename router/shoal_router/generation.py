@@ -39,12 +39,13 @@ class Generation:
                     yield output.take()
                 elif self._error:
                     await self._raise_or_wait(self._error)
-                else:
-                    if self._place is None:
-                        link = self._pick_shard()
-                        self._place = link, link.submit(output.remainder(), self)
-                    self._news.clear()
+                elif self._place is None:
+                    link = self._pick_shard()
+                    self._place = link, link.submit(output.remainder(), self)
+                if self._place:
+                    # Even with tokens at hand: the pacer decides when they go out.
                     await self._news.wait()
+                    self._news.clear()
             yield output.take()
         finally:
             self._leave_shard()

@@ -10,7 +10,8 @@ from shoal.limits import InvalidRequest
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.inference_pb2 import Sampling
 from shoal.v1.shard_pb2 import ShardModel
-from shoal_router.text.tokenizer import Tokenizer, TokenizerError
+from shoal_router.text.loader import TokenizerError, TokenizerLoader
+from shoal_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +25,10 @@ class ServedModel:
     why_no_tokenizer: str = ""
 
     @classmethod
-    async def load(cls, offer: ShardModel) -> Self:
+    async def load(cls, offer: ShardModel, loader: TokenizerLoader) -> Self:
         known = offer.info, fingerprint(offer), _default_sampling(offer.files.get("generation_config.json", b"{}"))
         try:
-            return cls(*known, await Tokenizer.load(dict(offer.files), offer.info.model_path))
+            return cls(*known, await loader.load(dict(offer.files), offer.info.model_path))
         except TokenizerError as error:
             logger.warning("Only requests made of token ids can be served: %s", error)
             return cls(*known, None, str(error))

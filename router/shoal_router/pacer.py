@@ -35,8 +35,8 @@ class Pacer:
         for event in due:
             event.set()
         # Callbacks run in order, so this one follows all the tasks that were just woken.
-        self._loop.call_soon(self._end_round, time.thread_time())
+        self._loop.call_soon(self._end_round, time.monotonic())
 
-    def _end_round(self, started_cpu_s: float) -> None:
-        pause_s = PAUSE_PER_ROUND * (time.thread_time() - started_cpu_s)
+    def _end_round(self, started_s: float) -> None:
+        pause_s = PAUSE_PER_ROUND * (time.monotonic() - started_s)
         self._next_round_s = time.monotonic() + min(pause_s, MAX_PAUSE_S)

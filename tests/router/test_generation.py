@@ -2,10 +2,15 @@
 
 import asyncio
 import random
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
+from unittest.mock import Mock
 
 from shoal.v1.inference_pb2 import GenerateRequest, Sampling
+from shoal.v1.shard_pb2 import ShardRequest
 from shoal_router.fleet import Fleet
+from shoal_router.generation import Generation
+from shoal_router.output import Output
+from shoal_router.request import Prepared
 from shoal_router.router import Router
 from tests.router.harness import tokens_of
 from tests.support.fake_shard import token_at
@@ -75,3 +80,25 @@ def test_clients_of_any_speed_get_every_token_and_score_once(harness):
         assert scored == [(token_at(11, seed, at, 1000), -(at + 1) / 8) for at in range(100)]
         assert tokens_of(responses) == [token_id for token_id, _ in scored]
     assert any(sent.output_ids for sent in shard.submitted)
+
+
+def test_tokens_that_arrive_during_a_write_wait_for_the_pacer(harness):
+    """Otherwise busy streams would write in lockstep with the shard's steps, and nothing would ever merge."""
+
+    async def scenario():
+        due, link = [], Mock()
+        prepared = Prepared(ShardRequest(prompt_ids=[5], sampling={"max_new_tokens": 9}), stop=(), is_chat=False)
+        generation = Generation(Output(prepared, None), lambda: link, Mock(wake=due.append), MAX_LAG_TOKENS)
+        async with aclosing(generation.responses()) as stream:
+            first = asyncio.ensure_future(anext(stream))
+            await until(lambda: link.submit.called)
+            generation.on_token(30)
+            await first
+            generation.on_token(31)
+            second = asyncio.ensure_future(anext(stream))
+            await asyncio.sleep(0)
+            generation.on_token(32)
+            due.pop().set()
+            return [list(response.token_ids) for response in (await first, await second)]
+
+    assert harness.run(scenario()) == [[30], [31, 32]]

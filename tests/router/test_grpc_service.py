@@ -149,4 +149,4 @@ def test_grpcurl_lists_the_services_and_streams_text(router, say):
     printed = grpcurl("shoal.v1.InferenceService/Generate", "-d", body)
     responses = json.loads("[" + printed.replace("}\n{", "},{") + "]")
     assert "".join(response.get("text", "") for response in responses) == " Paris."
-    assert responses[-1]["finishReason"] == "FINISH_REASON_STOP"
+    assert responses[-1]["finish_reason"] == "FINISH_REASON_STOP"

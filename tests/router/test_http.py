@@ -60,7 +60,7 @@ def test_the_model_is_listed_and_healthy(api, router):
 def test_every_sampling_field_reaches_the_shard(router, shard):
     same = {"temperature": 0.25, "top_k": 3, "top_p": 0.5, "min_p": 0.125, "repetition_penalty": 1.5, "seed": 2**64 - 1}
     same |= {"presence_penalty": 1, "frequency_penalty": -1, "stop_token_ids": [9]}
-    other = {"prompt": ["Hello"], "max_tokens": 5, "min_tokens": 2, "ignore_eos": True, "logit_bias": {"7": -100}}
+    other = {"prompt": ["Hello"], "max_tokens": 5.0, "min_tokens": 2, "ignore_eos": True, "logit_bias": {"7": -100}}
     assert router.http(COMPLETIONS, same | other)[0] == 200
     sampling = shard.submitted[0].sampling
     assert {name: getattr(sampling, name) for name in same} == same
@@ -109,9 +109,11 @@ def test_bodies_saved_on_windows_give_the_same_prompt(router, shard, reference, 
             ("temperature", float("nan")), ("temperature", "hot"), ("temperature", 10**400), ("max_tokens", True),
             ("max_tokens", 10**30), ("max_tokens", 5000), ("min_tokens", -1), ("seed", 2**64), ("logprobs", 21),
             ("logprobs", True), ("stop", 3), ("stream", "yes"), ("logit_bias", {"5": 1e300}), ("logit_bias", []),
+            ("top_k", 1.5),
             ("logit_bias", {"-1": 1}), ("n", 2), ("echo", True), ("suffix", "b"), ("add_special_tokens", False),
         ]),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "text": "a"}]}, "messages[0].content"),
         ({"messages": [{"content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),

@@ -132,7 +132,7 @@ def test_a_taken_port_is_named_and_the_other_is_released(harness, taken):
 
 
 def test_a_client_that_stops_reading_is_paused_and_delays_nobody(harness):
-    shard = harness.shard(context_length=10**6, tokens_per_step=16)
+    shard = harness.shard(context_length=10**6, tokens_per_step=64)
     router = harness.router(shard, max_lag_tokens=256)
     with closing(
         router.send("/v1/completions", {"prompt": [5], "max_tokens": 900_000, "logprobs": 20, "stream": True})

@@ -3,14 +3,21 @@
 import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from shoal.limits import InvalidRequest
 from shoal.v1.inference_pb2 import ChatMessage, GenerateRequest, Sampling
 
+
+def _whole_number(value: object) -> object:
+    """JSON has one kind of number, and some encoders write 16 as 16.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 # These bounds only make a number fit the wire. The real limits are checked on the shared path.
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
-Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Count = Annotated[Int32, BeforeValidator(_whole_number)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole_number)]
 T = TypeVar("T")
 # Otherwise a million wrong items would make a million error records.
 Array = Annotated[list[T], Field(fail_fast=True)]
@@ -60,11 +67,11 @@ class Body(_Object):
 
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    max_tokens: Int32 | None = None
-    max_completion_tokens: Int32 | None = None
-    min_tokens: Int32 | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count | None = None
     temperature: float | None = None
-    top_k: Int32 | None = None
+    top_k: Count | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -107,7 +114,7 @@ class Body(_Object):
 
 class CompletionBody(Body):
     prompt: str | Array[Int32] | Array[str] | Array[Array[Int32]]
-    logprobs: Int32 | Literal[False] | None = None
+    logprobs: Count | Literal[False] | None = None
 
     def spelling(self, field: str) -> str:
         return "logprobs" if field == "top_logprobs" else super().spelling(field)
@@ -154,13 +161,15 @@ class Message(_Object):
 class ChatBody(Body):
     messages: Annotated[Array[Message], Field(min_length=1)]
     logprobs: bool | None = None
-    top_logprobs: Int32 | None = None
+    top_logprobs: Count | None = None
 
     def to_request(self) -> GenerateRequest:
         if self.add_special_tokens:
             raise InvalidRequest("add_special_tokens", "cannot be true for a chat; its template adds them")
         for index, message in enumerate(self.messages):
             message.refuse_unsupported(f"messages[{index}].")
+            if message.content is None and message.role != "assistant":
+                raise InvalidRequest(f"messages[{index}].content", "is missing; only an assistant's may be left out")
         return GenerateRequest(
             messages=[message.to_proto() for message in self.messages],
             sampling=self._sampling(None, logprobs=self.logprobs, top_logprobs=self.top_logprobs),

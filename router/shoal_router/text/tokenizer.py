@@ -1,34 +1,18 @@
 """A model's tokenizer: text to token ids, and each token id to the bytes that it stands for."""
 
-import asyncio
-import codecs
-import json
-import os
 import re
-import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Self
 
 import tokenizers
 
 from shoal_router.text.chat_template import ChatTemplate
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-RESOLVE_TIMEOUT_S = 120
-
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Byte-level vocabularies spell a printable byte as itself, and the other bytes, in order, from U+0100 on.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-
-
-class TokenizerError(Exception):
-    """A model's files do not make a tokenizer."""
 
 
 class Pieces(dict[int, bytes]):
@@ -71,18 +55,6 @@ class Tokenizer:
         decoder = self._pipeline.decoder
         self.drops_first_space: bool = decoder is None or decoder.decode(["▁a"]) == "a"
 
-    @classmethod
-    async def load(cls, files: Mapping[str, bytes], model_path: str) -> Self:
-        """Takes a checkpoint's files by name, and leaves the event loop free. Raises TokenizerError."""
-        if not any(name in files for name in VOCABULARY_FILES):
-            raise TokenizerError(f"the model has no tokenizer (none of {', '.join(VOCABULARY_FILES)})")
-        # transformers corrects some tokenizers by their hub name, so the folder is given that name.
-        folder = model_path if _HUB_NAME.fullmatch(model_path) else "model"
-        with tempfile.TemporaryDirectory(prefix="shoal-tokenizer-") as scratch:
-            await asyncio.to_thread(_write_files, Path(scratch, folder), files)
-            resolved = await _resolve(scratch, folder)
-        return await asyncio.to_thread(lambda: cls(**json.loads(resolved)))
-
     def encode_prompt(self, prompt: str) -> list[int]:
         token_ids = self._encode(prompt, add_special_tokens=True)
         # A prompt that its sender has already templated brings its own BOS.
@@ -101,35 +73,3 @@ class Tokenizer:
         # Unlike `encode`, the batch call releases the GIL and computes no offsets.
         token_ids: list[int] = self._pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return token_ids
-
-
-def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    for name, content in files.items():
-        path = (folder / name).resolve()
-        if not path.is_relative_to(folder.resolve()):
-            raise TokenizerError(f"the model's file {name!r} lies outside its folder")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.removeprefix(codecs.BOM_UTF8))
-
-
-async def _resolve(scratch: str, folder: str) -> bytes:
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", Path(__file__).with_name("resolve.py"), folder),
-        cwd=scratch,
-        env=os.environ | {"HF_HUB_OFFLINE": "1"},
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
-    )
-    try:
-        output, errors = await asyncio.wait_for(process.communicate(), RESOLVE_TIMEOUT_S)
-    except TimeoutError:
-        raise TokenizerError(f"the model's tokenizer did not load within {RESOLVE_TIMEOUT_S} s") from None
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
-    if process.returncode:
-        cause = errors.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {process.returncode}"
-        raise TokenizerError(f"the model's tokenizer files could not be read ({cause})")
-    return output.splitlines()[-1]

@@ -6,7 +6,7 @@ import pytest
 from shoal.limits import InvalidRequest
 from shoal_router.text.chat_template import ChatTemplate
 from shoal_router.text.detokenizer import detokenize
-from shoal_router.text.tokenizer import Tokenizer, TokenizerError
+from shoal_router.text.loader import TokenizerError, TokenizerLoader
 from tests.router import checkpoints
 from tests.support.fake_shard import model_files
 
@@ -52,7 +52,7 @@ def pair(request, tmp_path_factory):
     for name, content in files.items():
         (folder / name).write_bytes(content)
     windows = {name: codecs.BOM_UTF8 + content.replace(b"\n", b"\r\n") for name, content in files.items()}
-    return asyncio.run(Tokenizer.load(windows, "some/model")), AutoTokenizer.from_pretrained(folder)
+    return asyncio.run(TokenizerLoader().load(windows, "some/model")), AutoTokenizer.from_pretrained(folder)
 
 
 def test_prompts_and_their_text_equal_transformers(pair):
@@ -73,13 +73,13 @@ def test_chats_equal_transformers(pair):
 
 def test_a_file_cannot_be_written_outside_the_scratch_folder():
     with pytest.raises(TokenizerError, match="outside its folder"):
-        asyncio.run(Tokenizer.load({"tokenizer.json": b"{}", "../stray.json": b"{}"}, "model"))
+        asyncio.run(TokenizerLoader().load({"tokenizer.json": b"{}", "../stray.json": b"{}"}, "model"))
 
 
 def test_a_corrupt_tokenizer_is_reported_with_its_cause():
     files = {"config.json": b'{"model_type": "llama"}', "tokenizer.json": b"version https://git-lfs"}
     with pytest.raises(TokenizerError, match=r"could not be read \(.*line 1"):
-        asyncio.run(Tokenizer.load(files, "model"))
+        asyncio.run(TokenizerLoader().load(files, "model"))
 
 
 @pytest.mark.parametrize("source", ["{% if %}", "{{ messages.append(1) }}", "{{ messages[0].content + 1 }}"])
