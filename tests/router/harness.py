@@ -27,9 +27,9 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def free_ports(count):
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def tokens_of(responses):
@@ -57,29 +57,35 @@ class Harness(ExitStack):
         self.callback(lambda: self.run(shard.stop()))
         return shard
 
-    def router(self, *shards, wait=True, **settings):
+    def router(self, *shards, **settings):
+        """Waits until it is ready, unless it is given its ports."""
         addresses = tuple(getattr(shard, "address", shard) for shard in shards)
-        settings = {"port": free_port(), "grpc_port": free_port(), "drain_timeout_s": 0} | settings
+        settings = {"port": 0, "grpc_port": 0, "drain_timeout_s": 0} | settings
         router = RunningRouter(self.loop, RouterSettings(shard=addresses, **settings))
         self.callback(router.close)
-        if wait:
+        if not settings["port"]:
             wait_until(lambda: router.ready or (router.done.done() and router.done.result()))
+            router.connect(router.ready[0].http_port, router.ready[0].grpc_port)
+        else:
+            router.connect(settings["port"], settings["grpc_port"])
+        self.enter_context(router.client)
         return router
 
 
 class RunningRouter:
     def __init__(self, loop, settings):
         self.ready = []
-        self.http_port, self.address = settings.port, f"127.0.0.1:{settings.grpc_port}"
-        self.client = Client(self.address)
         self._loop, self._stop = loop, asyncio.Event()
         self.done = asyncio.run_coroutine_threadsafe(serve(settings, self.ready.append, self._stop), loop)
+
+    def connect(self, http_port, grpc_port):
+        self.http_port, self.address = http_port, f"127.0.0.1:{grpc_port}"
+        self.client = Client(self.address)
 
     def stop(self):
         self._loop.call_soon_threadsafe(self._stop.set)
 
     def close(self):
-        self.client.close()
         self.stop()
         self.done.result(WAIT_S)
 

@@ -14,7 +14,7 @@ from shoal.v1.common_pb2 import SHARD_STATE_DRAINING, SHARD_STATE_SERVING, SHARD
 from shoal_router.server import Ready, serve
 from shoal_router.settings import RouterSettings
 from tests.router import checkpoints
-from tests.router.harness import free_port, text_of, tokens_of, wait_until
+from tests.router.harness import free_ports, text_of, tokens_of, wait_until
 from tests.support.fake_shard import token_at
 
 
@@ -25,8 +25,8 @@ def open_stream(router, **sampling):
 
 
 def test_a_router_may_start_first_and_outlives_its_shard(harness):
-    port = free_port()
-    router = harness.router(f"127.0.0.1:{port}", wait=False)
+    port, http_port, grpc_port = free_ports(3)
+    router = harness.router(f"127.0.0.1:{port}", port=http_port, grpc_port=grpc_port)
     assert not router.healthy()
     assert router.http("/health")[0] == 503
     with pytest.raises(ShoalError, match=f"UNAVAILABLE: No shard is serving. 127.0.0.1:{port}"):
@@ -47,7 +47,7 @@ def test_a_router_may_start_first_and_outlives_its_shard(harness):
     wait_until(router.healthy)
     assert tokens_of(router.client.generate(token_ids=[5])) == [40, 2]
     assert router.client.model_info().model.name == "other"
-    assert router.ready == [Ready("fake", router.http_port, int(router.address.split(":")[1]), has_tokenizer=False)]
+    assert router.ready == [Ready("fake", http_port, grpc_port, has_tokenizer=False)]
 
 
 def test_without_a_tokenizer_token_ids_are_served_and_text_is_refused(harness):
@@ -124,7 +124,7 @@ def test_the_drain_is_bounded(harness):
 @pytest.mark.parametrize("taken", ["port", "grpc_port"])
 def test_a_taken_port_is_named_and_the_other_is_released(harness, taken):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as holder:
-        port, other = holder.getsockname()[1], free_port()
+        port, other = holder.getsockname()[1], free_ports(1)[0]
         settings = RouterSettings(shard=(harness.shard().address,), **{"port": other, "grpc_port": other, taken: port})
         with pytest.raises(OSError, match=f"port {port} is already in use"):
             harness.run(serve(settings, print, asyncio.Event()))
