@@ -15,12 +15,21 @@ from shoal_kernels.interface import AttentionBatch, AttentionShape
 
 HEAD_DIMS = (64, 128, 256)
 SCRATCH_BYTES = 128 << 20  # the size that FlashInfer recommends
+DECODE_TILE_ROWS, PREFILL_TILE_ROWS = 16, 128
+MOST_MULTIPROCESSORS = 192
 WRAPPERS_PER_PHASE = 2
 WORKSPACE_BYTES = SCRATCH_BYTES + 2 * WRAPPERS_PER_PHASE * (9 << 20)  # Each wrapper keeps its plan on the device.
 
 
 def supports(shape: AttentionShape, dtype: torch.dtype) -> bool:
-    return dtype in (torch.float16, torch.bfloat16) and shape.head_dim in HEAD_DIMS
+    half = dtype in (torch.float16, torch.bfloat16)
+    return half and shape.head_dim in HEAD_DIMS and shape.heads // shape.kv_heads <= DECODE_TILE_ROWS
+
+
+def splits_fit(shape: AttentionShape, tile_rows: int) -> bool:
+    """FlashInfer splits a small batch's keys, and raises if the partial results would outgrow its scratch."""
+    partial_rows = 2 * MOST_MULTIPROCESSORS * (shape.heads // shape.kv_heads) * tile_rows
+    return partial_rows * (shape.head_dim + 1) * 4 <= SCRATCH_BYTES
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,7 @@ class FlashInferAttention:
             "window_left": -1 if shape.window is None else shape.window - 1,  # It does not count the query's own key.
             "q_data_type": cache.dtype,
             "kv_data_type": cache.dtype,
+            "disable_split_kv": not splits_fit(shape, PREFILL_TILE_ROWS if phase == "prefill" else DECODE_TILE_ROWS),
         }
 
         self._turns[phase].rotate()

@@ -44,6 +44,7 @@ def sample(logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool
         table.repetition_penalty, table.presence_penalty, table.frequency_penalty,
         *matrix(table.bias_ids), table.bias_values, *matrix(table.stop_ids), table.min_lengths, *matrix(draws.allowed),
         scratch, peaks, masses, group_peaks, winners, int(keep_scores), vocab, block, num_warps=8,
+        maxnreg=80,  # Otherwise the rarely used penalties take so many registers that few programs run at once.
     )  # fmt: skip
     find_floor[(count,)](
         *common, table.top_k, table.top_p, table.min_p, peaks, masses, group_peaks, scratch.view(torch.float32), floors,
@@ -58,7 +59,7 @@ def sample(logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool
 
 def workspace_bytes(limits: WorkLimits) -> int:
     blocks = ceil_div(limits.vocab_size, BLOCK_TOKENS)
-    return limits.draws * (limits.vocab_size + blocks * (GROUPS.value + 3) + 1) * 4
+    return limits.draws * (limits.vocab_size + blocks * (int(GROUPS.value) + 3) + 1) * 4
 
 
 @kernel()

@@ -1,0 +1,60 @@
+"""Prints the time per layer of Triton's and FlashInfer's paged attention, case by case. Needs a GPU and FlashInfer.
+
+"step" is what warm-up compares: wall time with planning and launching. "kernel" is the device's time alone, in a graph.
+"""
+
+import argparse
+from functools import partial
+
+import torch
+from torch import Tensor
+from triton.testing import do_bench_cudagraph
+
+from shoal_kernels.attention import flashinfer, measure
+from shoal_kernels.attention.choice import Case, cases_to_measure
+from shoal_kernels.attention.gpu import plan_triton
+from shoal_kernels.interface import AttentionShape
+
+PAGE_SIZE = 16
+CASES = [
+    *cases_to_measure(8192),
+    Case("decode", 1, 1, 384),
+    Case("decode", 32, 1, 640),
+    Case("decode", 256, 1, 800),
+    Case("prefill", 4, 4000, 4000),
+]
+
+
+def kernel_s(planner: measure.Planner, case: Case, shape: AttentionShape, cache: Tensor) -> float:
+    batch = measure.make_batch(case, cache)
+    queries = measure.make_queries(batch, shape, cache)
+    run = partial(planner(case.phase, batch, shape, cache), queries, cache, torch.empty_like(queries))
+    torch.cuda.synchronize()  # The graph is captured on another stream than the plan was made on.
+    return float(do_bench_cudagraph(run, return_mode="median")) / 1e3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--heads", type=int, default=32)
+    parser.add_argument("--kv-heads", type=int, default=8)
+    parser.add_argument("--head-dim", type=int, default=128, choices=flashinfer.HEAD_DIMS)
+    flags = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(1, "This benchmark needs a CUDA device, and torch sees none.\n")
+
+    shape = AttentionShape(flags.heads, flags.kv_heads, flags.head_dim, flags.head_dim**-0.5, None)
+    pages = max(case.requests * case.kv_length for case in CASES) // PAGE_SIZE
+    cache = torch.zeros(2, pages, PAGE_SIZE, shape.kv_heads, shape.head_dim, dtype=torch.bfloat16, device="cuda")
+    library = flashinfer.FlashInferAttention(cache.device)
+    print(f"{torch.cuda.get_device_name()}, FlashInfer {library.version}, bfloat16, microseconds per layer")
+    columns = "Triton step", "FlashInfer step", "Triton kernel", "FlashInfer kernel"
+    print(f"{'requests x queries x keys':30}" + "".join(f"{column:>19}" for column in columns))
+    for case in sorted(CASES, key=lambda case: case.phase):
+        step = measure.compare(plan_triton, library.plan, case, shape, cache)
+        kernels = [kernel_s(planner, case, shape, cache) for planner in (plan_triton, library.plan)]
+        name = f"{case.phase} {case.requests} x {case.query_length} x {case.kv_length}"
+        print(f"{name:30}" + "".join(f"{each * 1e6:19.1f}" for each in (step.triton_s, step.flashinfer_s, *kernels)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from shoal_kernels.plain import PlainKernels
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def twin():
+    return PlainKernels()
+
+
+@pytest.fixture
+def fused():
+    pytest.importorskip("triton")
+    from shoal_kernels.gpu import GpuKernels
+
+    return GpuKernels()
+
+
+@pytest.fixture(params=["twin", "fused"])
+def kernels(request):
+    return request.getfixturevalue(request.param)
+
+
+# Triton's interpreter gets bfloat16 wrong.
+@pytest.fixture(params=["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+def dtype(request):
+    return getattr(torch, request.param)
+
+
+@pytest.fixture(autouse=True)
+def repeatable():
+    torch.manual_seed(0)
