@@ -20,6 +20,15 @@ class EngineSettings:
         "The type of weights, activations and KV. `auto` is float32 on the CPU and the checkpoint's on a GPU.",
     ] = "auto"
     tp: Annotated[int, "Ranks that the model is split over.", "--tp-size", "--tensor-parallel-size"] = 1
+    dp: Annotated[
+        int,
+        "Shards. With --enable-dp-attention they divide the --tp ranks; without, each is a replica with --tp of its own.",
+        "--dp-size",
+        "--data-parallel-size",
+    ] = 1
+    enable_dp_attention: Annotated[
+        bool, "Give each of --dp shards its own requests and KV pool, while the MLPs and experts span all ranks."
+    ] = False
     nnodes: Annotated[int, "Machines that the ranks are spread over, evenly. Run the same command on each."] = 1
     node_rank: Annotated[int, "This machine's number, from 0."] = 0
     dist_init_addr: Annotated[str | None, "HOST:PORT on node 0 where the nodes meet.", "--nccl-init-addr"] = None
@@ -64,6 +73,7 @@ class EngineSettings:
     def __post_init__(self) -> None:
         for name, least in (
             ("tp", 1),
+            ("dp", 1),
             ("nnodes", 1),
             ("node_rank", 0),
             ("dist_timeout", 1),
@@ -99,12 +109,34 @@ class EngineSettings:
             raise ValueError(f"--node-rank must be below --nnodes {self.nnodes}, got {self.node_rank}")
         if self.ranks % self.nnodes:
             raise ValueError(f"{self.ranks} ranks cannot be spread evenly over --nnodes {self.nnodes}")
+        if self.tp % self.pod_shards:
+            raise ValueError(f"With --enable-dp-attention, --dp {self.dp} must divide --tp {self.tp}")
+        if (self.max_running_requests or self.pod_shards) < self.pod_shards:
+            raise ValueError(f"--max-running-requests is shared by the pod, so it must be at least --dp {self.dp}")
+        if self.replicas > 1 and self.nnodes > 1:
+            raise ValueError(
+                f"--dp {self.dp} without --enable-dp-attention makes replicas, which stay on one node. "
+                "Start each replica as a launch of its own, and put a router in front of them."
+            )
         if self.nnodes > 1:
             self.meeting_point()
 
     @property
     def ranks(self) -> int:
+        """Of one launch: a shard or a pod. Each replica is a launch of its own."""
         return self.tp
+
+    @property
+    def pod_shards(self) -> int:
+        return self.dp if self.enable_dp_attention else 1
+
+    @property
+    def replicas(self) -> int:
+        return self.dp // self.pod_shards
+
+    @property
+    def shard_ranks(self) -> int:
+        return self.tp // self.pod_shards
 
     @property
     def local_ranks(self) -> range:

@@ -138,6 +138,8 @@ class ShardLoad(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     GRAPH_STEPS_FIELD_NUMBER: _builtins.int
     EAGER_STEPS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_DRAFTS_FIELD_NUMBER: _builtins.int
+    REJECTED_DRAFTS_FIELD_NUMBER: _builtins.int
     running_requests: _builtins.int
     """Requests that own a row of the batch."""
     queued_requests: _builtins.int
@@ -156,6 +158,10 @@ class ShardLoad(_message.Message):
     """Steps replayed from a captured graph, since the start."""
     eager_steps: _builtins.int
     """Steps run kernel by kernel, since the start."""
+    accepted_drafts: _builtins.int
+    """Draft tokens that became output, since the start."""
+    rejected_drafts: _builtins.int
+    """Draft tokens that did not, since the start."""
     def __init__(
         self,
         *,
@@ -168,14 +174,62 @@ class ShardLoad(_message.Message):
         preemptions: _builtins.int = ...,
         graph_steps: _builtins.int = ...,
         eager_steps: _builtins.int = ...,
+        accepted_drafts: _builtins.int = ...,
+        rejected_drafts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_pages", b"cached_pages", "eager_steps", b"eager_steps", "free_pages", b"free_pages", "graph_steps", b"graph_steps", "page_size", b"page_size", "preemptions", b"preemptions", "queued_requests", b"queued_requests", "running_requests", b"running_requests", "total_pages", b"total_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_drafts", b"accepted_drafts", "cached_pages", b"cached_pages", "eager_steps", b"eager_steps", "free_pages", b"free_pages", "graph_steps", b"graph_steps", "page_size", b"page_size", "preemptions", b"preemptions", "queued_requests", b"queued_requests", "rejected_drafts", b"rejected_drafts", "running_requests", b"running_requests", "total_pages", b"total_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardLoad: _TypeAlias = ShardLoad  # noqa: Y015
+
+@_typing.final
+class StepMetadata(_message.Message):
+    """What one shard of a pod brings to a step. Every shape of the step follows from all the shards' counts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_ID_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
+    DECODES_FIELD_NUMBER: _builtins.int
+    CHUNKS_FIELD_NUMBER: _builtins.int
+    CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
+    GRAPH_ELIGIBLE_FIELD_NUMBER: _builtins.int
+    DRAINED_FIELD_NUMBER: _builtins.int
+    step_id: _builtins.int
+    """Counts the pod's exchanges from 0, those in which nobody had work included."""
+    shard: _builtins.int
+    """The shard's number in its pod."""
+    decodes: _builtins.int
+    """Requests that decode, or verify drafts."""
+    chunks: _builtins.int
+    """Requests that prefill."""
+    chunk_tokens: _builtins.int
+    """Their tokens."""
+    graph_eligible: _builtins.bool
+    """One of the shard's graphs could run this."""
+    drained: _builtins.bool
+    """It has been told to stop and has nothing left. The pod ends when all say so."""
+    def __init__(
+        self,
+        *,
+        step_id: _builtins.int = ...,
+        shard: _builtins.int = ...,
+        decodes: _builtins.int = ...,
+        chunks: _builtins.int = ...,
+        chunk_tokens: _builtins.int = ...,
+        graph_eligible: _builtins.bool = ...,
+        drained: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_tokens", b"chunk_tokens", "chunks", b"chunks", "decodes", b"decodes", "drained", b"drained", "graph_eligible", b"graph_eligible", "shard", b"shard", "step_id", b"step_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepMetadata: _TypeAlias = StepMetadata  # noqa: Y015
 
 @_typing.final
 class Phase(_message.Message):
@@ -254,6 +308,7 @@ class ShardStatus(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    LAST_STEP_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """The address that it was reached at. A router fills this in."""
     state: Global___ShardState.ValueType
@@ -268,6 +323,10 @@ class ShardStatus(_message.Message):
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]:
         """Its processes."""
 
+    @_builtins.property
+    def last_step(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepMetadata]:
+        """In a DP-attention pod, what each shard brought to the last step that had work."""
+
     def __init__(
         self,
         *,
@@ -276,10 +335,11 @@ class ShardStatus(_message.Message):
         load: Global___ShardLoad | None = ...,
         ranks: _abc.Iterable[Global___RankStatus] | None = ...,
         failure: _builtins.str = ...,
+        last_step: _abc.Iterable[Global___StepMetadata] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "failure", b"failure", "load", b"load", "ranks", b"ranks", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "failure", b"failure", "last_step", b"last_step", "load", b"load", "ranks", b"ranks", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -128,19 +128,23 @@ class Welcome(_message.Message):
 
     STORE_HOST_FIELD_NUMBER: _builtins.int
     STORE_PORT_FIELD_NUMBER: _builtins.int
+    POD_SERVICE_ADDRESS_FIELD_NUMBER: _builtins.int
     store_host: _builtins.str
     """The host of torch.distributed's store, which rank 0 runs."""
     store_port: _builtins.int
     """Its port."""
+    pod_service_address: _builtins.str
+    """Where a DP-attention pod's leaders find PodService."""
     def __init__(
         self,
         *,
         store_host: _builtins.str = ...,
         store_port: _builtins.int = ...,
+        pod_service_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["store_host", b"store_host", "store_port", b"store_port"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pod_service_address", b"pod_service_address", "store_host", b"store_host", "store_port", b"store_port"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -156,11 +160,14 @@ class RankCommand(_message.Message):
     WORK_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    WAKE_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
     close: _builtins.bool
     """A router's stream has closed."""
     drain: _builtins.bool
     """Refuse new requests, finish the others, then end."""
+    wake: _builtins.int
+    """Another leader of the pod has opened the exchange with this step id, after one in which nobody had work."""
     stream: _builtins.int
     """The stream that `work` or `close` is about."""
     @_builtins.property
@@ -178,13 +185,14 @@ class RankCommand(_message.Message):
         work: _shard_pb2.RouterMessage | None = ...,
         close: _builtins.bool = ...,
         drain: _builtins.bool = ...,
+        wake: _builtins.int = ...,
         stream: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "drain", b"drain", "kind", b"kind", "launch", b"launch", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "drain", b"drain", "kind", b"kind", "launch", b"launch", "wake", b"wake", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "drain", b"drain", "kind", b"kind", "launch", b"launch", "stream", b"stream", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "drain", b"drain", "kind", b"kind", "launch", b"launch", "stream", b"stream", "wake", b"wake", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["launch", "work", "close", "drain"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["launch", "work", "close", "drain", "wake"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -201,6 +209,7 @@ class RankLaunch(_message.Message):
     WELCOME_FIELD_NUMBER: _builtins.int
     STORE_FD_FIELD_NUMBER: _builtins.int
     INTERFACE_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
     settings_json: _builtins.str
     """The engine's settings."""
     folder: _builtins.str
@@ -209,6 +218,8 @@ class RankLaunch(_message.Message):
     """For rank 0, an inherited socket that already listens there."""
     interface: _builtins.str
     """The network interface for collectives."""
+    replica: _builtins.int
+    """Which of the node's independent replicas the rank belongs to."""
     @_builtins.property
     def welcome(self) -> Global___Welcome:
         """Where the ranks meet."""
@@ -221,10 +232,11 @@ class RankLaunch(_message.Message):
         welcome: Global___Welcome | None = ...,
         store_fd: _builtins.int = ...,
         interface: _builtins.str = ...,
+        replica: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "interface", b"interface", "settings_json", b"settings_json", "store_fd", b"store_fd", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "interface", b"interface", "replica", b"replica", "settings_json", b"settings_json", "store_fd", b"store_fd", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -261,6 +273,7 @@ class RankEvent(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
+    AGREED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def report(self) -> Global___RankReport:
         """Sent several times a second by a thread of its own, and at every change of phase."""
@@ -277,6 +290,10 @@ class RankEvent(_message.Message):
     def messages(self) -> _containers.MessageMap[_builtins.int, _shard_pb2.ShardMessage]:
         """What that step produced, by stream."""
 
+    @_builtins.property
+    def agreed(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.StepMetadata]:
+        """In a pod, what was agreed for that step, if it had work."""
+
     def __init__(
         self,
         *,
@@ -284,10 +301,11 @@ class RankEvent(_message.Message):
         model: _common_pb2.ModelInfo | None = ...,
         load: _common_pb2.ShardLoad | None = ...,
         messages: _abc.Mapping[_builtins.int, _shard_pb2.ShardMessage] | None = ...,
+        agreed: _abc.Iterable[_common_pb2.StepMetadata] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "model", b"model", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "messages", b"messages", "model", b"model", "report", b"report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agreed", b"agreed", "load", b"load", "messages", b"messages", "model", b"model", "report", b"report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -134,6 +134,7 @@ class TokenSampling(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     max_new_tokens: _builtins.int
     """The most output tokens, `output_ids` included. With 0 the prompt is only read."""
     min_new_tokens: _builtins.int
@@ -160,6 +161,10 @@ class TokenSampling(_message.Message):
     """Report the log-probability of each prompt token but the first. Such a request reads no cached prefix."""
     top_logprobs: _builtins.int
     """With either of those, also report this many of the likeliest tokens."""
+    grammar: _builtins.str
+    """A grammar in llguidance's format that the whole output must match, `output_ids` included. Where the grammar is
+    complete, the model's end-of-sequence tokens may be drawn. Empty for none.
+    """
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Added to logits, by token id."""
@@ -186,10 +191,11 @@ class TokenSampling(_message.Message):
         logprobs: _builtins.bool = ...,
         prompt_logprobs: _builtins.bool = ...,
         top_logprobs: _builtins.int = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -208,6 +214,8 @@ class ShardMessage(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     FINISHES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    ACCEPTED_DRAFTS_FIELD_NUMBER: _builtins.int
+    REJECTED_DRAFTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Start]:
         """Requests that have entered the batch for the first time."""
@@ -236,6 +244,14 @@ class ShardMessage(_message.Message):
     def load(self) -> _common_pb2.ShardLoad:
         """The shard's load after this step."""
 
+    @_builtins.property
+    def accepted_drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """With speculation, for each of `token_ids`: whether it is an accepted draft. Empty without."""
+
+    @_builtins.property
+    def rejected_drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With speculation, for each of `token_ids`: how many drafts were rejected in the step that it ends, or else 0."""
+
     def __init__(
         self,
         *,
@@ -246,10 +262,12 @@ class ShardMessage(_message.Message):
         scores: _abc.Iterable[Global___TokenScore] | None = ...,
         finishes: _abc.Iterable[Global___Finish] | None = ...,
         load: _common_pb2.ShardLoad | None = ...,
+        accepted_drafts: _abc.Iterable[_builtins.bool] | None = ...,
+        rejected_drafts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finishes", b"finishes", "ids", b"ids", "load", b"load", "prompt_scores", b"prompt_scores", "scores", b"scores", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_drafts", b"accepted_drafts", "finishes", b"finishes", "ids", b"ids", "load", b"load", "prompt_scores", b"prompt_scores", "rejected_drafts", b"rejected_drafts", "scores", b"scores", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,6 +416,13 @@ class ShardModel(_message.Message):
 
     INFO_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    POD_ADDRESSES_FIELD_NUMBER: _builtins.int
+    POD_INDEX_FIELD_NUMBER: _builtins.int
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    pod_index: _builtins.int
+    """This shard's place in `pod_addresses`."""
+    launch_id: _builtins.str
+    """Shared by the shards of a pod, and new each time that their ranks are started."""
     @_builtins.property
     def info(self) -> _common_pb2.ModelInfo:
         """The model and its limits."""
@@ -408,15 +433,22 @@ class ShardModel(_message.Message):
         checkpoint has. Without a tokenizer, only requests made of token ids can be served.
         """
 
+    @_builtins.property
+    def pod_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The address of every shard of this shard's DP-attention pod, in order. Empty for a shard that stands alone."""
+
     def __init__(
         self,
         *,
         info: _common_pb2.ModelInfo | None = ...,
         files: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        pod_addresses: _abc.Iterable[_builtins.str] | None = ...,
+        pod_index: _builtins.int = ...,
+        launch_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "info", b"info"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "info", b"info", "launch_id", b"launch_id", "pod_addresses", b"pod_addresses", "pod_index", b"pod_index"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
