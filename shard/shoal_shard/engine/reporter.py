@@ -62,6 +62,7 @@ class Reporter:
                 report.finished = True
             elif isinstance(error, LaunchError):
                 report.death.CopyFrom(Death(what=str(error), refusal=True))
+                report.waiting = False
             else:
                 stack = traceback.extract_tb(error.__traceback__)
                 report.stack, report.waiting = "".join(traceback.format_exception(error)), _waits(stack)

@@ -23,10 +23,8 @@ class Verdict:
         phase = f"phase {status.phases[-1].name!r}" if status.phases else "its first moments"
         if self.death.refusal:
             return f"{self.death.what}\n{who} found this in {phase}."
-        return (
-            f"{who} {self.death.what}, in {phase}.\n"
-            f"Its last known Python stack:\n{(stack or self.report.stack).rstrip() or '  (none yet)'}\n{self.death.advice}"
-        )
+        stack = (stack or self.report.stack).rstrip() or "  (none yet)"
+        return f"{who} {self.death.what}, in {phase}.\nIts last known Python stack:\n{stack}\n{self.death.advice}"
 
 
 @dataclass(frozen=True)
@@ -76,15 +74,10 @@ class Roster:
     def verdict(self, now: float) -> Verdict | None:
         entries = [entry for _, entry in sorted(self._entries.items()) if not entry.report.finished]
         if dead := [entry for entry in entries if entry.report.HasField("death")]:
-            first = min(
-                dead, key=lambda entry: (entry.report.waiting and not entry.report.death.refusal, entry.heard_at)
-            )
-            follows = first.report.waiting and not first.report.death.refusal
-            return (
-                None
-                if follows and now - first.heard_at < FOLLOW_ON_GRACE_S
-                else Verdict(first.report, first.report.death)
-            )
+            first = min(dead, key=lambda entry: (entry.report.waiting, entry.heard_at))
+            if first.report.waiting and now - first.heard_at < FOLLOW_ON_GRACE_S:
+                return None
+            return Verdict(first.report, first.report.death)
         return self._stuck(entries, now) if entries else None
 
     def _stuck(self, entries: list[_Entry], now: float) -> Verdict | None:
