@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shoal_shard.settings import EngineSettings
+from shoal_shard.speculation.shape import DraftShape
 
 
 @dataclass(frozen=True)
@@ -12,26 +13,53 @@ class Capacity:
     prefill_tokens: int  # in one step, on top of its decodes
     page_size: int
     buckets: tuple[int, ...]  # the batch sizes that have a graph, ascending
+    drafts: DraftShape | None = None
+
+    @property
+    def width(self) -> int:
+        """The tokens that a decoding request brings to a step."""
+        return self.drafts.nodes if self.drafts else 1
+
+    @property
+    def most_new_tokens(self) -> int:
+        """That one step can give one request."""
+        return self.drafts.steps + 1 if self.drafts else 1
+
+    @property
+    def reach(self) -> int:
+        """The KV slots that one step may write for a decoding request."""
+        return self.drafts.reach if self.drafts else 1
+
+    @property
+    def row_length(self) -> int:
+        """The context, and room after it for the drafts of the last two steps, which may both be in flight."""
+        return self.context_length + (self.most_new_tokens - 1) + (self.reach - 1)
+
+    @property
+    def draws(self) -> int:
+        return self.running_requests * self.width
 
     @property
     def step_tokens(self) -> int:
-        return self.prefill_tokens + self.running_requests
+        return self.prefill_tokens + self.draws
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
 
 def resolve_capacity(settings: EngineSettings, context_length: int, *, on_gpu: bool) -> Capacity:
-    running = settings.max_running_requests or (256 if on_gpu else 32)
+    # Both flags are for the whole pod. Every shard is sized for the largest share, so that their graphs match.
+    running = settings.shard_requests(0) or (256 if on_gpu else 32)
     chunk = settings.chunked_prefill_size or (8192 if on_gpu else 512)
     # The plain kernels read lengths on the host, which a CUDA graph cannot do.
     no_graphs = settings.disable_cuda_graph or (on_gpu and settings.plain_kernels)
     return Capacity(
         context_length=context_length,
         running_requests=running,
-        prefill_tokens=context_length if chunk == -1 else min(chunk, context_length * running),
+        prefill_tokens=context_length if chunk == -1 else min(-(-chunk // settings.pod_shards), context_length * running),
         page_size=settings.page_size,
         buckets=() if no_graphs else _buckets(settings.cuda_graph_bs, settings.cuda_graph_max_bs, running),
+        drafts=settings.drafts,
     )
 
 

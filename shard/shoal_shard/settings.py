@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
+from shoal_shard.speculation.shape import Algorithm, DraftShape, shape_drafts
+
 
 @dataclass(frozen=True)
 class EngineSettings:
@@ -62,6 +64,23 @@ class EngineSettings:
     disable_overlap_schedule: Annotated[bool, "Read each step's tokens before enqueueing the next step."] = False
     plain_kernels: Annotated[bool, "Use the plain PyTorch kernels, not Triton and FlashInfer."] = False
 
+    speculative_algorithm: Annotated[
+        Algorithm | None,
+        "Where drafts come from: DeepSeek's own draft layer, a smaller model, or the request's earlier tokens.",
+        "--speculative-algo",
+    ] = None
+    speculative_draft_model_path: Annotated[
+        str | None,
+        "The smaller model for STANDALONE, or for NEXTN a folder with the exported layer.",
+        "--speculative-draft",
+        "--speculative-draft-model",
+    ] = None
+    speculative_num_steps: Annotated[int | None, "How many tokens ahead drafts go. Default: 3."] = None
+    speculative_eagle_topk: Annotated[int | None, "Alternatives for each draft: 1, the default, makes a chain."] = None
+    speculative_num_draft_tokens: Annotated[
+        int | None, "Tokens verified in one pass, the last real one included. Default: the steps plus the top-k."
+    ] = None
+
     watchdog_timeout: Annotated[
         float | None,
         "Seconds after which a rank that makes no progress is declared stuck. "
@@ -74,6 +93,9 @@ class EngineSettings:
         for name, least in (
             ("tp", 1),
             ("dp", 1),
+            ("speculative_num_steps", 1),
+            ("speculative_eagle_topk", 1),
+            ("speculative_num_draft_tokens", 2),
             ("nnodes", 1),
             ("node_rank", 0),
             ("dist_timeout", 1),
@@ -120,6 +142,26 @@ class EngineSettings:
             )
         if self.nnodes > 1:
             self.meeting_point()
+        self._check_speculation()
+
+    def _check_speculation(self) -> None:
+        if self.drafts is None:
+            for name, value in vars(self).items():
+                if name.startswith("speculative_") and value is not None:
+                    raise ValueError(f"--{name.replace('_', '-')} has no effect without --speculative-algorithm")
+        if self.speculative_algorithm == "STANDALONE" and not self.speculative_draft_model_path:
+            raise ValueError("--speculative-algorithm STANDALONE needs --speculative-draft-model-path")
+        if self.speculative_algorithm == "NGRAM" and self.speculative_draft_model_path:
+            raise ValueError("--speculative-algorithm NGRAM uses no model, so leave out --speculative-draft-model-path")
+
+    @property
+    def drafts(self) -> DraftShape | None:
+        sizes = self.speculative_num_steps, self.speculative_eagle_topk, self.speculative_num_draft_tokens
+        return self.speculative_algorithm and shape_drafts(self.speculative_algorithm, *sizes)
+
+    def shard_requests(self, shard: int) -> int | None:
+        """One shard's part of --max-running-requests."""
+        return self.max_running_requests and len(range(shard, self.max_running_requests, self.pod_shards))
 
     @property
     def ranks(self) -> int:

@@ -1,12 +1,15 @@
-"""Derives a `Step` on the device from the row table. Live, warm-up and captured steps all come from here."""
+"""Derives a `Step` on the device from the row table. Live, idle, warm-up, captured, draft and verify steps all come
+from here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from shoal_kernels.interface import AttentionBatch
+from shoal_kernels.interface import AttentionBatch, Tree
 from shoal_shard.engine.table import RowTable
+from shoal_shard.speculation.tree import depths_of, masks_of
 from shoal_shard.step import Step
 
 
@@ -17,46 +20,76 @@ class StepInputs:
     rows: Tensor  # [requests], padding included
     query_starts: Tensor  # [requests + 1]
     decodes: int
+    width: int  # tokens for each of the decodes
     chunk_lengths: tuple[int, ...]
     chunk_ends: tuple[int, ...]
     max_kv_length: int
     counts: tuple[int, ...]
 
     @property
+    def decode_tokens(self) -> int:
+        return self.decodes * self.width
+
+    @property
     def tokens(self) -> int:
-        return self.decodes + sum(self.chunk_lengths)
+        return self.decode_tokens + sum(self.chunk_lengths)
 
 
-def lengths_after(inputs: StepInputs, table: RowTable) -> Tensor:
-    """How many tokens each request has computed once this step has run."""
-    return table.computed[inputs.rows] + inputs.query_starts.diff()
+@dataclass(frozen=True)
+class Placement:
+    """Where a step's tokens stand."""
+
+    rows: Tensor  # [tokens]
+    indices: Tensor  # [tokens]: in the row's tokens and pages
+    positions: Tensor  # [tokens]: in the sequence; the same as `indices`, except in a tree
+    kv_lengths: Tensor  # [requests], once the step has run
+    tree: Tree | None = None
 
 
-def locate_tokens(inputs: StepInputs, table: RowTable) -> tuple[Tensor, Tensor]:
-    """The row of each of the step's tokens, and its index in that row."""
-    if not inputs.chunk_lengths:
-        return inputs.rows, table.computed[inputs.rows]
-    order = torch.arange(inputs.tokens, dtype=torch.int32, device=inputs.rows.device)
+def decode_inputs(rows: Tensor, width: int, max_kv_length: int, requests: tuple[int, ...]) -> StepInputs:
+    """A step without prefill, in which the shards of the pod have `requests` rows each."""
+    query_starts = torch.arange(0, (len(rows) + 1) * width, width, dtype=torch.int32, device=rows.device)
+    return StepInputs(rows, query_starts, len(rows), width, (), (), max_kv_length, tuple(n * width for n in requests))
+
+
+def place_tokens(inputs: StepInputs, table: RowTable) -> Placement:
+    """Each request's tokens follow on, one after another, from those that it has computed."""
+    computed = table.computed[inputs.rows]
+    kv_lengths = computed + inputs.query_starts.diff()
+    if inputs.tokens == len(inputs.rows):
+        return Placement(inputs.rows, computed, computed, kv_lengths)
+    order = torch.arange(inputs.tokens, dtype=torch.int32, device=computed.device)
     requests = torch.searchsorted(inputs.query_starts, order, right=True) - 1
-    rows = inputs.rows[requests]
-    return rows, table.computed[rows] + order - inputs.query_starts[requests]
+    indices = (computed - inputs.query_starts[:-1])[requests] + order
+    return Placement(inputs.rows[requests], indices, indices, kv_lengths)
 
 
-def build_step(inputs: StepInputs, table: RowTable, kv: Tensor) -> Step:
-    rows, positions = locate_tokens(inputs, table)
-    page_size = kv.shape[3]
+def place_trees(inputs: StepInputs, chains: Placement, paths: Tensor) -> Placement:
+    """The same tokens, with those of each decode arranged as the tree in `paths`."""
+    roots = chains.indices[: inputs.decode_tokens : inputs.width]
+    positions = torch.cat([(roots[:, None] + depths_of(paths)).flatten(), chains.indices[inputs.decode_tokens :]])
+    starts = torch.cat([roots, chains.kv_lengths[inputs.decodes :]])
+    masks = F.pad(masks_of(paths).flatten(), (0, inputs.tokens - inputs.decode_tokens))
+    return replace(chains, positions=positions, tree=Tree(starts, masks))
+
+
+def slots_of(rows: Tensor, indices: Tensor, table: RowTable, page_size: int) -> Tensor:
+    return table.page_table[rows, indices // page_size] * page_size + indices % page_size
+
+
+def build_step(inputs: StepInputs, placement: Placement, table: RowTable, kv: Tensor) -> Step:
     attention = AttentionBatch(
         query_starts=inputs.query_starts,
-        kv_lengths=lengths_after(inputs, table),
+        kv_lengths=placement.kv_lengths,
         rows=inputs.rows,
         page_table=table.page_table,
-        positions=positions,
-        tree=None,
+        positions=placement.positions,
+        tree=placement.tree,
         decode_requests=inputs.decodes,
-        decode_width=1,
+        decode_width=inputs.width,
         max_kv_length=inputs.max_kv_length,
         prefill_query_lengths=inputs.chunk_lengths,
         prefill_kv_lengths=inputs.chunk_ends,
     )
-    slots = table.page_table[rows, positions // page_size] * page_size + positions % page_size
-    return Step(table.tokens[rows, positions], slots, attention, kv, inputs.counts)
+    slots = slots_of(placement.rows, placement.indices, table, kv.shape[3])
+    return Step(table.tokens[placement.rows, placement.indices], slots, attention, kv, inputs.counts)

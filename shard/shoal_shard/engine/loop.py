@@ -1,92 +1,140 @@
 """The step loops: a leader's, and a peer's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from shoal.v1.common_pb2 import ShardLoad
+from shoal.v1.common_pb2 import ShardLoad, StepMetadata
 from shoal.v1.launch_pb2 import RankEvent
 from shoal_shard.engine.runner import Runner
 from shoal_shard.engine.transfer import PendingOutcome
 from shoal_shard.link import RankLink
+from shoal_shard.parallel.pod import Exchange
 from shoal_shard.parallel.steps import StepChannel
+from shoal_shard.scheduler.batch import Counts, Trees
 from shoal_shard.scheduler.inbox import Inbox
+from shoal_shard.scheduler.rows import Ints
 from shoal_shard.scheduler.scheduler import Scheduled, Scheduler
+from shoal_shard.scheduler.shape import fits_a_graph
 
 _HEARTBEAT_S = 0.5
+_GRAMMAR_POLL_S = 0.002
 _COMMANDS_PER_STEP = 256  # A flood of messages must not keep the running requests from their next step.
 
 
 class Leader:
-    def __init__(self, inbox: Inbox, scheduler: Scheduler, runner: Runner, peers: StepChannel, overlap: bool) -> None:
+    def __init__(
+        self, inbox: Inbox, scheduler: Scheduler, runner: Runner, peers: StepChannel, exchange: Exchange, overlap: bool
+    ) -> None:
         self.inbox = inbox
         self._scheduler = scheduler
         self._runner = runner
         self._peers = peers
+        self._exchange = exchange
         self._overlap = overlap
         self._unread: tuple[Scheduled, PendingOutcome] | None = None
+        self._agreed: Sequence[StepMetadata] = ()
+        self._step_id = 0
         self._graph_steps = 0
         self._eager_steps = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._unread or self._scheduler.running or self._scheduler.queue)
+        return bool(self._unread or self.inbox.open_requests)
 
     def serve(self, link: RankLink, tick: Callable[[], None]) -> None:
-        """Runs until it has been drained."""
-        while self.busy or not self.inbox.draining:
+        """Runs until the whole pod has been drained."""
+        while not (self._agreed and all(shard.drained for shard in self._agreed)):
             self._read_commands(link)
             link.send(self.step())
             tick()
         self._peers.end()
 
     def step(self) -> RankEvent:
-        """Enqueues the next step, and only then waits for the tokens of the one before it."""
-        launched = None
-        if scheduled := self._scheduler.schedule():
-            pod = (scheduled.batch.counts,)
+        """Agrees on the next step and enqueues it while the one before runs, and only then waits for that one."""
+        self.inbox.collect_grammars()
+        scheduled = self._scheduler.schedule()
+        pod = self._agree(scheduled.batch.counts)
+        event, launched = RankEvent(), None
+        if any(counts.requests for counts in pod):
             self._peers.send(scheduled.batch, pod)
-            launched = scheduled, self._runner.launch(scheduled.batch, pod)
+            launched = scheduled, self._runner.launch(scheduled.batch, pod, partial(self._masks, scheduled))
             self._graph_steps += launched[1].from_graph
             self._eager_steps += not launched[1].from_graph
-        elif not self._unread:
+            if len(pod) > 1:
+                event.agreed.extend(self._agreed)
+        else:
             self._peers.heartbeat()
-        due, self._unread = (self._unread, launched) if self._overlap else (launched, None)
-        if due:
-            self.inbox.forget(self._scheduler.commit(due[0], due[1].wait()))
-        messages = {stream: outbox.take() for stream, outbox in self.inbox.outboxes.items() if outbox}
-        return RankEvent(load=self._load(), messages=messages)
+        self._commit()
+        self._unread = launched
+        if not self._overlap:
+            self._commit()
+        self._describe(event.load)
+        for stream, outbox in self.inbox.outboxes.items():
+            if outbox:
+                event.messages[stream].CopyFrom(outbox.take())
+        return event
+
+    def _agree(self, own: Counts) -> tuple[Counts, ...]:
+        metadata = StepMetadata(
+            step_id=self._step_id,
+            shard=self._runner.shard,
+            decodes=own.decodes,
+            chunks=own.chunks,
+            chunk_tokens=own.chunk_tokens,
+            graph_eligible=fits_a_graph(own, self._runner.capacity.buckets),
+            drained=self.inbox.draining and not self.busy,
+        )
+        self._step_id += 1
+        self._agreed = self._exchange(metadata)
+        return tuple(Counts(shard.decodes, shard.chunks, shard.chunk_tokens) for shard in self._agreed)
+
+    def _masks(self, scheduled: Scheduled, trees: Callable[[], Trees]) -> Ints:
+        self._commit()  # What a grammar allows now depends on the tokens of the step before.
+        masks = self.inbox.grammars.masks(scheduled.grammar_states(trees()))
+        self._peers.send_masks(masks)
+        return masks
+
+    def _commit(self) -> None:
+        if self._unread:
+            (scheduled, pending), self._unread = self._unread, None
+            self.inbox.forget(self._scheduler.commit(scheduled, pending.wait()))
 
     def _read_commands(self, link: RankLink) -> None:
-        for count in range(_COMMANDS_PER_STEP):
-            command = link.receive(0 if count or self.busy else _HEARTBEAT_S)
+        # The pod's last exchange had work if and only if every shard's did, so all its leaders rest together.
+        had_work = any(shard.decodes or shard.chunks for shard in self._agreed)
+        resting = not (had_work or self._scheduler.running or self._scheduler.queue)
+        timeout_s = 0 if not resting else _GRAMMAR_POLL_S if self.busy else _HEARTBEAT_S
+        for _ in range(_COMMANDS_PER_STEP):
+            command = link.receive(timeout_s)
             if command is None:
                 return
-            if command.drain:
-                self.inbox.draining = True
-            elif command.close:
-                self.inbox.close(command.stream)
-            else:
-                self.inbox.receive(command.stream, command.work)
+            match command.WhichOneof("kind"):
+                case "wake" if command.wake < self._step_id:
+                    continue
+                case "drain":
+                    self.inbox.draining = True
+                case "close":
+                    self.inbox.close(command.stream)
+                case "work":
+                    self.inbox.receive(command.stream, command.work)
+            timeout_s = 0
 
-    def _load(self) -> ShardLoad:
+    def _describe(self, load: ShardLoad) -> None:
         scheduler, pool = self._scheduler, self._scheduler.pool
-        return ShardLoad(
-            running_requests=len(scheduler.running),
-            queued_requests=len(scheduler.queue),
-            total_pages=pool.total_pages,
-            free_pages=pool.free_pages,
-            cached_pages=pool.cached_pages,
-            page_size=pool.page_size,
-            preemptions=scheduler.preemptions,
-            graph_steps=self._graph_steps,
-            eager_steps=self._eager_steps,
-        )
+        load.running_requests = len(scheduler.running)
+        load.queued_requests = self.inbox.open_requests - len(scheduler.running)
+        load.total_pages, load.page_size = pool.total_pages, pool.page_size
+        load.free_pages, load.cached_pages = pool.free_pages, pool.cached_pages
+        load.preemptions = scheduler.preemptions
+        load.graph_steps, load.eager_steps = self._graph_steps, self._eager_steps
+        load.accepted_drafts, load.rejected_drafts = scheduler.accepted_drafts, scheduler.rejected_drafts
 
 
 def follow(leader: StepChannel, runner: Runner, tick: Callable[[], None]) -> None:
     """A peer repeats its leader's steps. It waits for them too, so that a fault on its device is raised here."""
     unread = None
     for step in leader.receive():
-        due, unread = unread, runner.launch(*step) if step else None
+        due, unread = unread, runner.launch(*step, lambda _: leader.receive_masks()) if step else None
         if due:
             due.wait()
         tick()

@@ -1,5 +1,6 @@
-"""Enqueues a batch on the device: forward, then sample. Every rank does the same, and so draws the same tokens."""
+"""Enqueues a batch's stages on the device, from a graph where one fits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,128 +8,115 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal_kernels.interface import Draws, Kernels
 from shoal_shard.capacity import Capacity
-from shoal_shard.engine.builder import StepInputs, build_step, lengths_after, locate_tokens
+from shoal_shard.engine.builder import StepInputs, decode_inputs
 from shoal_shard.engine.graphs import Capture, Work
-from shoal_shard.engine.scores import SCORED_AT_ONCE, score_rows
-from shoal_shard.engine.table import RowTable
-from shoal_shard.engine.transfer import PendingOutcome, upload
-from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.scheduler.batch import Batch, Counts
-from shoal_shard.scheduler.rows import PADDING_ROW, RowLayout
+from shoal_shard.engine.scores import score_rows
+from shoal_shard.engine.stages import Stages
+from shoal_shard.engine.transfer import Download, PendingOutcome, upload
+from shoal_shard.scheduler.batch import Batch, Counts, Trees
+from shoal_shard.scheduler.rows import PADDING_ROW, Ints
 from shoal_shard.scheduler.shape import StepShape, shape_step
+
+# Gives the bit masks of a batch's `masked_draws`. It is called once the forward pass is enqueued, and may wait.
+Masks = Callable[[Callable[[], Trees]], Ints]
 
 
 @dataclass(frozen=True)
-class _Graph:
+class _Work:
     inputs: StepInputs  # A CUDA graph holds addresses, so the tensors are kept alive here.
+    draft: Work
     forward: Work
     sample: Work
+    settle: Work
 
 
 class Runner:
-    def __init__(
-        self, model: CausalLM, kernels: Kernels, capacity: Capacity, vocab_size: int, pages: int, device: torch.device
-    ) -> None:
-        self._model = model
-        self._kernels = kernels
-        self._capacity = capacity
-        self._device = device
-        self._graphs: dict[int, _Graph] = {}
-        shape = model.kv_shape
-        # Zeros, because attention may read past a request's last key and must find finite values there.
-        self.kv = torch.zeros(
-            (shape.layers, shape.parts, pages + 1, capacity.page_size, shape.heads, shape.head_dim),
-            dtype=shape.dtype,
-            device=device,
-        )
-        self.table = RowTable(RowLayout(capacity), device)
-        # The stages of a step hand their results on through these, whether or not they run in a graph.
-        self.logits = torch.zeros(capacity.running_requests, vocab_size, dtype=torch.float32, device=device)
-        self._drawn = torch.zeros(capacity.running_requests, dtype=torch.int32, device=device)
-        self._graph_rows = torch.full_like(self._drawn, PADDING_ROW)
+    def __init__(self, stages: Stages, capacity: Capacity, shard: int, pod_shards: int) -> None:
+        self.stages = stages
+        self.pod_shards = pod_shards
+        self.capacity = capacity
+        self.shard = shard
+        self._device = stages.logits.device
+        self._graphs: dict[int, _Work] = {}
+        self._padding_row = torch.full((1,), PADDING_ROW, dtype=torch.int32, device=self._device)
 
     def capture(self, bucket: int, capture: Capture) -> None:
         """Captures the decode step for one batch size, on a batch that is all padding."""
-        self._graph_rows.fill_(PADDING_ROW)
-        inputs = StepInputs(
-            rows=self._graph_rows[:bucket],
-            query_starts=torch.arange(bucket + 1, dtype=torch.int32, device=self._device),
-            decodes=bucket,
-            chunk_lengths=(),
-            chunk_ends=(),
-            max_kv_length=self._capacity.context_length,
-            counts=shape_step((Counts(bucket, 0, 0),), (bucket,)).tokens,
-        )
-        forward, sample = partial(self._forward, inputs), partial(self._sample, inputs)
-        self._graphs[bucket] = _Graph(inputs, capture(forward), capture(sample))
+        capacity = self.capacity
+        shape = shape_step((Counts(bucket, 0, 0),) * self.pod_shards, (bucket,), capacity.width)
+        inputs = decode_inputs(self._padding_row.repeat(bucket), capacity.width, capacity.row_length, shape.drafting)
+        eager = self._eager(inputs, shape)
+        draft = capture(eager.draft) if capacity.drafts else eager.draft
+        self._graphs[bucket] = _Work(inputs, draft, *map(capture, (eager.forward, eager.sample, eager.settle)))
 
-    def launch(self, batch: Batch, pod: tuple[Counts, ...]) -> PendingOutcome:
-        shape = shape_step(pod, tuple(sorted(self._graphs)))
-        inputs, scored_requests, scored_tokens = self._upload(batch, shape)
-        prompt_scores: list[Tensor] = []
+    def launch(self, batch: Batch, pod: tuple[Counts, ...], masks: Masks) -> PendingOutcome:
+        stages = self.stages
+        shape = shape_step(pod, self.capacity.buckets, self.capacity.width)
+        inputs, scored_draws, scored_tokens, masked_draws = self._upload(batch, shape)
         if shape.bucket is None:
-            hidden = self._forward(inputs)
-            if len(scored_tokens):
-                prompt_scores = self._score_prompts(inputs, hidden, scored_tokens + inputs.decodes)
-            sample: Work = partial(self._sample, inputs)
+            work = self._eager(inputs, shape)
         else:
-            graph = self._graphs[shape.bucket]
-            graph.inputs.rows.copy_(inputs.rows)
-            graph.forward()
-            sample = graph.sample
+            work = self._graphs[shape.bucket]
+            work.inputs.rows.copy_(inputs.rows)
+        if any(counts.decodes for counts in pod):
+            work.draft()
+        trees = self._read_trees(inputs) if len(masked_draws) else None
+        hidden = work.forward()
+        scores = []
+        if isinstance(hidden, Tensor) and len(scored_tokens):
+            scores = stages.score_prompts(inputs, hidden, scored_tokens + inputs.decode_tokens)
+        del hidden
         # Sampling overwrites the logits, and scores are of the model's own distribution.
-        logprobs = self.logits[scored_requests].log_softmax(1) if len(scored_requests) else None
-        sample()
-        scores = [] if logprobs is None else [score_rows(logprobs, self._drawn[scored_requests])]
-        return PendingOutcome(self._drawn[: len(batch.rows)], scores + prompt_scores, shape.bucket is not None)
+        logprobs = stages.logits[scored_draws].log_softmax(1) if len(scored_draws) else None
+        if trees is None:
+            work.sample()
+        else:
+            stages.sample(inputs, self._allowed(inputs, masked_draws, masks(trees)))
+        work.settle()
+        if logprobs is not None:
+            scores.insert(0, score_rows(logprobs, stages.drawn[scored_draws]))
+        kept = stages.kept[: len(batch.rows)] if self.capacity.drafts else None
+        return PendingOutcome(stages.drawn[: batch.counts.draws(inputs.width)], kept, scores, shape.bucket is not None)
 
-    def _upload(self, batch: Batch, shape: StepShape) -> tuple[StepInputs, Tensor, Tensor]:
-        own, decodes = batch.counts, shape.padded[0].decodes
+    def _eager(self, inputs: StepInputs, shape: StepShape) -> _Work:
+        stages = self.stages
+        # A shard that only prefills still takes part in its pod's draft passes.
+        drafting = inputs.rows[: inputs.decodes] if inputs.decodes else self._padding_row
+        draft = partial(stages.draft, drafting, shape.drafting, inputs.max_kv_length)
+        return _Work(inputs, draft, *(partial(stage, inputs) for stage in (stages.forward, stages.sample, stages.settle)))
+
+    def _upload(self, batch: Batch, shape: StepShape) -> tuple[StepInputs, Tensor, Tensor, Tensor]:
+        own, decodes, width = batch.counts, shape.padded[self.shard].decodes, self.capacity.width
         padded_rows = np.concatenate([batch.rows, np.full(decodes - own.decodes, PADDING_ROW, np.int32)])
-        starts = np.concatenate([np.arange(decodes + 1), decodes + batch.chunk_lengths.cumsum()], dtype=np.int32)
-        indices, values, rows, query_starts, scored_requests, scored_tokens = upload(
-            (batch.write_indices, batch.write_values, padded_rows, starts, batch.scored_requests, batch.scored_tokens),
-            self._device,
+        starts = np.concatenate([np.zeros(1, np.int32), np.full(decodes, width, np.int32), batch.chunk_lengths]).cumsum()
+        writes = batch.write_indices, batch.write_values
+        indices, values, rows, query_starts, scored_draws, scored_tokens, masked_draws = upload(
+            (*writes, padded_rows, starts, batch.scored_draws, batch.scored_tokens, batch.masked_draws), self._device
         )
         if len(indices):
-            self.table.write(indices, values)
+            self.stages.table.write(indices, values)
         inputs = StepInputs(
             rows=rows,
             query_starts=query_starts,
             decodes=decodes,
+            width=width,
             chunk_lengths=tuple(batch.chunk_lengths.tolist()),
             chunk_ends=tuple(batch.kv_lengths[own.decodes :].tolist()),
-            max_kv_length=int(batch.kv_lengths.max(initial=1)),
+            max_kv_length=int(batch.kv_lengths.max(initial=self.capacity.reach)),
             counts=shape.tokens,
         )
-        return inputs, scored_requests, scored_tokens
+        return inputs, scored_draws, scored_tokens, masked_draws
 
-    def _forward(self, inputs: StepInputs) -> Tensor:
-        hidden: Tensor = self._model(build_step(inputs, self.table, self.kv))
-        last = hidden[inputs.query_starts[1:] - 1] if inputs.chunk_lengths else hidden
-        self.logits[: len(last)].copy_(self._model.logits(last))
-        return hidden
+    def _read_trees(self, inputs: StepInputs) -> Callable[[], Trees]:
+        """Starts the drafts on their way to the host ahead of the forward pass, which then runs while masks are made."""
+        if not self.capacity.drafts:
+            return lambda: Trees([], [])
+        download = Download(self.stages.trees(inputs))
+        return lambda: Trees(*(array.tolist() for array in download.wait()))
 
-    def _sample(self, inputs: StepInputs) -> None:
-        """Draws each request's next token and moves its row on, so that the next step needs nothing from the host."""
-        table, rows = self.table, inputs.rows
-        positions = lengths_after(inputs, table)
-        drawn = self._kernels.sample(self.logits[: len(rows)], table.sampling, Draws(rows, positions))
-        self._drawn[: len(rows)].copy_(drawn)
-        if inputs.chunk_lengths:  # A chunk that stops short of its request's end is followed by a known token.
-            drawn = torch.where(positions < table.admitted_lengths[rows], table.tokens[rows, positions], drawn)
-        table.tokens.index_put_((rows, positions), drawn)
-        table.computed.index_put_((rows,), positions)
-        table.computed[PADDING_ROW].zero_()
-
-    def _score_prompts(self, inputs: StepInputs, hidden: Tensor, scored: Tensor) -> list[Tensor]:
-        rows, positions = locate_tokens(inputs, self.table)
-        return [
-            score_rows(
-                self._model.logits(hidden[part]).log_softmax(1, dtype=torch.float32),
-                self.table.tokens[rows[part], positions[part] + 1],
-            )
-            for part in scored.split(SCORED_AT_ONCE)
-        ]
+    def _allowed(self, inputs: StepInputs, masked_draws: Tensor, masks: Ints) -> Tensor:
+        (words,) = upload([masks.reshape(-1)], self._device)
+        words = words.view(len(masked_draws), -1)
+        everything = words.new_full((inputs.decode_tokens + len(inputs.chunk_lengths), words.shape[1]), -1)
+        return everything.index_put_((masked_draws,), words)

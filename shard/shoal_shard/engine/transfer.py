@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal_shard.scheduler.batch import Outcome
-from shoal_shard.scheduler.rows import Ints
 
 
-def upload(arrays: Sequence[Ints], device: torch.device) -> list[Tensor]:
+def upload(arrays: Sequence[NDArray[np.integer]], device: torch.device) -> list[Tensor]:
     """Sends the arrays in one copy. Each starts on a 16-byte boundary, which is what kernels are compiled for."""
     *starts, size = accumulate((-(-len(array) // 4) * 4 for array in arrays), initial=0)
     # PyTorch reuses a pinned block only once the copy out of it has finished.
@@ -23,17 +24,27 @@ def upload(arrays: Sequence[Ints], device: torch.device) -> list[Tensor]:
     return [sent[start : start + len(array)] for start, array in zip(starts, arrays, strict=True)]
 
 
-class PendingOutcome:
-    """A step's results on their way to the host."""
+class Download:
+    """Copies of tensors, as they are at this point of the queue, on their way to the host."""
 
-    def __init__(self, tokens: Tensor, scores: list[Tensor], from_graph: bool) -> None:
-        self.from_graph = from_graph
-        self._tokens = tokens.to("cpu", non_blocking=True, copy=True)
-        self._scores = torch.cat(scores).to("cpu", non_blocking=True) if scores else None
-        self._arrived = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        self._arrived = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
 
-    def wait(self) -> Outcome:
+    def wait(self) -> list[NDArray[Any]]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        scores = np.empty((0, 0), np.float32) if self._scores is None else self._scores.numpy()
-        return Outcome(self._tokens.tolist(), scores)
+        return [copy.numpy() for copy in self._copies]
+
+
+class PendingOutcome:
+    def __init__(self, drawn: Tensor, kept: Tensor | None, scores: list[Tensor], from_graph: bool) -> None:
+        self.from_graph = from_graph
+        present = {"drawn": drawn, "kept": kept, "scores": torch.cat(scores) if scores else None}
+        self._tensors = {name: tensor for name, tensor in present.items() if tensor is not None}
+        self._download = Download(list(self._tensors.values()))
+
+    def wait(self) -> Outcome:
+        arrays = dict(zip(self._tensors, self._download.wait(), strict=True))
+        kept = arrays["kept"].tolist() if "kept" in arrays else None
+        return Outcome(arrays["drawn"].tolist(), kept, arrays.get("scores", np.empty((0, 0), np.float32)))

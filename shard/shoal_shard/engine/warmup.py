@@ -1,7 +1,7 @@
 """Runs the largest step of every kind, so that whatever would fail on a user's request fails now."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,16 +18,21 @@ from shoal_shard.scheduler.request import Request
 from shoal_shard.scheduler.rows import RowLayout, RowWrites
 
 
-def warm_up(runner: Runner, capacity: Capacity, capture: Capture, tick: Callable[[], None]) -> float:
-    """Captures the graphs too. Returns the seconds that the slowest step took."""
+def warm_up(runner: Runner, vocab_size: int, token_counts: Sequence[int], capture: Capture, tick: Callable[[], None]) -> float:
+    """Captures the graphs too. Returns the seconds that the slowest step took.
+
+    `token_counts` holds a size of step from each class that the kernels compile a variant for.
+    """
+    capacity = runner.capacity
     # Largest first, so that the smaller graphs fit in the memory that it leaves in their pool.
     for bucket in reversed(capacity.buckets):
         runner.capture(bucket, capture)
         tick()
     slowest_s = 0.0
-    for batch in _worst_batches(capacity):
+    for batch in _worst_batches(capacity, token_counts, runner.pod_shards):
         start = time.monotonic()
-        outcome = runner.launch(batch, (batch.counts,)).wait()
+        masks = np.full((len(batch.masked_draws), -(-vocab_size // 32)), -1, np.int32)
+        outcome = runner.launch(batch, (batch.counts,) * runner.pod_shards, lambda _, masks=masks: masks).wait()
         slowest_s = max(slowest_s, time.monotonic() - start)
         if not np.isfinite(outcome.scores[:, :1]).all():
             raise LaunchError(
@@ -38,38 +43,49 @@ def warm_up(runner: Runner, capacity: Capacity, capture: Capture, tick: Callable
     return slowest_s
 
 
-def _worst_batches(capacity: Capacity) -> Iterator[Batch]:
-    """Requests are given as (tokens computed, tokens in this step)."""
+def _worst_batches(capacity: Capacity, token_counts: Sequence[int], pod_shards: int) -> Iterator[Batch]:
     longest, rows = capacity.context_length, capacity.running_requests
-    chunks: list[tuple[int, int]] = []
-    for spent in range(0, capacity.prefill_tokens, longest)[:rows]:
-        length = min(longest, capacity.prefill_tokens - spent)
-        chunks.append((longest - length, length))
-    decodes = [(longest - 1, 1), *[(1, 1)] * (rows - 1)]
-    yield _batch(capacity, decodes[: rows - len(chunks)], chunks)
-    yield _batch(capacity, [], [(0, 1)])
-    yield _batch(capacity, decodes, [])
+    decodes = [longest - 1, *[1] * (rows - 1)]
+
+    def prefill(tokens: int) -> list[range]:
+        return [range(max(longest - tokens + spent, 0), longest) for spent in range(0, tokens, longest)][:rows]
+
+    def step(tokens: int) -> Batch:
+        chunks = prefill(min(tokens, capacity.prefill_tokens))
+        more = -(-max(tokens - capacity.prefill_tokens, 0) // capacity.width)
+        return _batch(capacity, decodes[: min(more, rows - len(chunks))], chunks, masked=True)
+
+    yield step(capacity.step_tokens)
+    # Attention sees a shard's tokens, and an MLP the whole pod's.
+    for tokens in {1, *token_counts, *(-(-count // pod_shards) for count in token_counts)}:
+        if tokens < capacity.step_tokens:
+            yield step(tokens)
+    yield _batch(capacity, decodes, [], masked=False)
 
 
-def _batch(capacity: Capacity, decodes: list[tuple[int, int]], chunks: list[tuple[int, int]]) -> Batch:
-    """A step with every sampling option on. No row has been given pages, so all of them use the padding's."""
+def _batch(capacity: Capacity, decodes: list[int], chunks: list[range], masked: bool) -> Batch:
+    """A step with every option on, for decodes at the given positions and chunks over the given positions.
+
+    No row has been given pages, so all of them use the padding's.
+    """
     sampling = TokenSampling(
         max_new_tokens=2, min_new_tokens=1, stop_token_ids=[0], logit_bias={0: 1}, top_logprobs=MAX_TOP_LOGPROBS,
         temperature=1, top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.1, presence_penalty=1, frequency_penalty=1,
     )  # fmt: skip
     writes = RowWrites(RowLayout(capacity))
-    requests = decodes + chunks
-    for row, (computed, length) in enumerate(requests, start=1):
-        prompt = [position % 7 for position in range(computed + length)]
+    spans = [range(position, position + 1) for position in decodes] + chunks
+    for row, span in enumerate(spans, start=1):
+        prompt = [position % 7 for position in range(span.stop)]
         request = Request.from_message(ShardRequest(prompt_ids=prompt, sampling=sampling), Outbox())
-        request.row, request.computed = row, computed
+        request.row, request.computed = row, span.start
         writes.admit(request)
-    chunk_lengths = np.array([length for _, length in chunks], np.int32)
+    draws = np.arange(len(decodes) * capacity.width + len(chunks), dtype=np.int32)
     return Batch(
         *writes.pairs(),
-        rows=np.arange(1, len(requests) + 1, dtype=np.int32),
-        kv_lengths=np.array([computed + length for computed, length in requests], np.int32),
-        chunk_lengths=chunk_lengths,
-        scored_requests=np.arange(len(requests), dtype=np.int32),
-        scored_tokens=np.arange(min(int(chunk_lengths.sum()), SCORED_AT_ONCE), dtype=np.int32),
+        rows=np.arange(1, len(spans) + 1, dtype=np.int32),
+        kv_lengths=np.array([root + capacity.reach for root in decodes] + [chunk.stop for chunk in chunks], np.int32),
+        chunk_lengths=np.array([len(chunk) for chunk in chunks], np.int32),
+        masked_draws=draws if masked else draws[:0],
+        scored_draws=draws,
+        scored_tokens=np.arange(min(sum(map(len, chunks)), SCORED_AT_ONCE), dtype=np.int32),
     )

@@ -28,7 +28,9 @@ class Lease:
 
 
 class PagePool:
-    def __init__(self, pages: int, page_size: int, *, caching: bool) -> None:
+    def __init__(self, pages: int, page_size: int, *, caching: bool, lookahead: int = 0) -> None:
+        """A page's contents depend on its own tokens, those before them, and `lookahead` more."""
+        self._lookahead = lookahead
         self.total_pages = pages
         self.page_size = page_size
         self._caching = caching
@@ -74,7 +76,7 @@ class PagePool:
         """Lets other requests find the full pages among the first `computed` tokens."""
         if not self._caching:
             return
-        for index in range(len(lease.nodes), min(computed, len(tokens)) // self.page_size):
+        for index in range(len(lease.nodes), min(computed, len(tokens) - self._lookahead) // self.page_size):
             siblings = lease.nodes[-1].children if lease.nodes else self._roots
             key = self._key(tokens, index)
             node = siblings.get(key)
@@ -97,7 +99,7 @@ class PagePool:
                 self._unused[node] = None
 
     def _key(self, tokens: list[int], index: int) -> tuple[int, ...]:
-        return tuple(tokens[index * self.page_size : (index + 1) * self.page_size])
+        return tuple(tokens[index * self.page_size : (index + 1) * self.page_size + self._lookahead])
 
     def _use(self, node: _Node) -> None:
         self._unused.pop(node, None)

@@ -16,7 +16,7 @@ from shoal_shard.scheduler.rows import Ints
 
 # Peers cannot know a message's length, so it starts in a frame of fixed size. Decode steps fit in that one broadcast.
 _FRAME_INTS = 2048
-_HEARTBEAT, _END = 0, -1
+_END = -1
 
 
 class StepChannel:
@@ -27,36 +27,45 @@ class StepChannel:
     def send(self, batch: Batch, pod: tuple[Counts, ...]) -> None:
         if self._group.size > 1:
             counts = np.array([len(pod), *(count for shard in pod for count in astuple(shard))], np.int32)
-            message = np.concatenate([counts, batch.pack()])
-            self._send(len(message), message)
+            self._send(np.concatenate([counts, batch.pack()]))
+
+    def send_masks(self, masks: Ints) -> None:
+        """Follows a step that has `masked_draws`."""
+        self._send(masks.reshape(-1))
 
     def heartbeat(self) -> None:
-        self._send(_HEARTBEAT, np.empty(0, np.int32))
+        self._send(np.empty(0, np.int32))
 
     def end(self) -> None:
-        self._send(_END, np.empty(0, np.int32))
+        self._send(np.array([_END], np.int32))
 
     def receive(self) -> Iterator[tuple[Batch, tuple[Counts, ...]] | None]:
         """Yields each step, and None for each heartbeat, until the leader ends."""
         while True:
-            self._group.broadcast(self._frame)
-            length = int(self._frame[0])
-            if length == _END:
-                return
-            if length == _HEARTBEAT:
+            message = self._receive()
+            if not len(message):
                 yield None
-                continue
-            rest = torch.empty(max(length - (_FRAME_INTS - 1), 0), dtype=torch.int32)
-            if len(rest):
-                self._group.broadcast(rest)
-            message = torch.cat([self._frame[1 : 1 + length], rest]).numpy()
-            counts, packed = np.split(message[1:], [3 * message[0]])
-            yield Batch.unpack(packed), tuple(Counts(*shard) for shard in counts.reshape(-1, 3).tolist())
+            elif message[0] == _END:
+                return
+            else:
+                counts, packed = np.split(message[1:], [3 * message[0]])
+                yield Batch.unpack(packed), tuple(Counts(*shard) for shard in counts.reshape(-1, 3).tolist())
 
-    def _send(self, header: int, message: Ints) -> None:
+    def receive_masks(self) -> Ints:
+        return self._receive()
+
+    def _send(self, message: Ints) -> None:
         first, rest = np.split(message, [_FRAME_INTS - 1])
         frame = self._frame.numpy()
-        frame[0], frame[1 : 1 + len(first)] = header, first
+        frame[0], frame[1 : 1 + len(first)] = len(message), first
         self._group.broadcast(self._frame)
         if len(rest):
             self._group.broadcast(torch.from_numpy(rest))
+
+    def _receive(self) -> Ints:
+        self._group.broadcast(self._frame)
+        length = int(self._frame[0])
+        rest = torch.empty(max(length - (_FRAME_INTS - 1), 0), dtype=torch.int32)
+        if len(rest):
+            self._group.broadcast(rest)
+        return torch.cat([self._frame[1 : 1 + length], rest]).numpy()

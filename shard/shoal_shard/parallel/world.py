@@ -31,19 +31,20 @@ class World:
         return [[int(number) for number in row] for row in everyone.tolist()]
 
 
-def choose_device(settings: EngineSettings, rank: int) -> torch.device:
+def choose_device(settings: EngineSettings, rank: int, replica: int) -> torch.device:
     local = settings.local_ranks
+    on_node = len(local) * settings.replicas
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // len(local)))
+            torch.set_num_threads(max(1, torch.get_num_threads() // on_node))
         return torch.device("cpu")
-    needed = -(-len(local) // settings.ranks_per_gpu)
+    needed = -(-on_node // settings.ranks_per_gpu)
     if needed > torch.cuda.device_count():
         raise LaunchError(
-            f"This node has {len(local)} ranks, which need {needed} GPUs, but torch sees {torch.cuda.device_count()}. "
+            f"This node has {on_node} ranks, which need {needed} GPUs, but torch sees {torch.cuda.device_count()}. "
             "Check CUDA_VISIBLE_DEVICES and `shoal doctor`, lower --tp, or use --device cpu."
         )
-    device = torch.device("cuda", local.index(rank) // settings.ranks_per_gpu)
+    device = torch.device("cuda", (replica * len(local) + local.index(rank)) // settings.ranks_per_gpu)
     torch.cuda.set_device(device)
     return device
 
@@ -66,11 +67,15 @@ def join_world(settings: EngineSettings, rank: int, device: torch.device, launch
         master_listen_fd=launch.store_fd if rank == 0 else None,  # A socket of its own would bind every interface.
     )
     dist.init_process_group("gloo", store=store, rank=rank, world_size=settings.ranks, timeout=_BACKSTOP)
-    hosts = _split(rank, settings.ranks, settings.ranks, "gloo")
-    tensors = _split(rank, settings.ranks, settings.tp, "nccl" if device.type == "cuda" else "gloo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    hosts, pod = (_split(rank, settings.ranks, settings.ranks, each) for each in ("gloo", backend))
+    shard_hosts, shard = hosts, pod
+    if settings.pod_shards > 1:
+        shard_hosts, shard = (_split(rank, settings.ranks, settings.shard_ranks, each) for each in ("gloo", backend))
     # NCCL sets up its buffers at the first collective, which must come before free memory is read.
-    tensors.all_reduce(torch.zeros(1, device=device))
-    return World(rank, device, Layout(tensors, tensors), hosts, hosts)
+    for group in (pod, shard):
+        group.all_reduce(torch.zeros(1, device=device))
+    return World(rank, device, Layout(shard, pod), hosts, shard_hosts)
 
 
 def _split(rank: int, ranks: int, size: int, backend: str) -> Group:

@@ -17,15 +17,24 @@ class Counts:
     chunks: int
     chunk_tokens: int
 
+    @property
+    def requests(self) -> int:
+        return self.decodes + self.chunks
+
+    def draws(self, width: int) -> int:
+        """Rows of logits: one for each token of each decode, then one for each chunk."""
+        return self.decodes * width + self.chunks
+
 
 @dataclass(frozen=True)
 class Batch:
     write_indices: Ints  # changes to the row table, made before the step runs
     write_values: Ints
     rows: Ints  # the decoding requests, then one for each prefill chunk
-    kv_lengths: Ints  # for each of `rows`, once the step has run
+    kv_lengths: Ints  # for each of `rows`, once the step has run; for a decode with drafts, an upper bound
     chunk_lengths: Ints
-    scored_requests: Ints  # indices into `rows` of the requests that want their new token's logprobs
+    masked_draws: Ints  # those that a grammar constrains
+    scored_draws: Ints  # those whose logprobs are wanted
     scored_tokens: Ints  # indices, among the chunks' tokens, of those whose next prompt token is to be scored
 
     @property
@@ -44,8 +53,17 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """A row of scores is [logprob | top token ids | top logprobs], all as float32."""
+class Trees:
+    """The drafts of a batch's decodes, as `speculation/tree.py` describes them. Empty without speculation."""
 
-    tokens: list[int]  # for each of the batch's rows
-    scores: NDArray[np.float32]  # for each of its `scored_requests`, then each of its `scored_tokens`
+    paths: list[list[list[int]]]
+    tokens: list[list[int]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    drawn: list[int]  # the token of each draw
+    # With speculation: for each request, which of its draws became new tokens, counted from its first, then -1s.
+    kept: list[list[int]] | None
+    # For each of `scored_draws`, then each of `scored_tokens`: [logprob | top token ids | top logprobs].
+    scores: NDArray[np.float32]

@@ -1,35 +1,57 @@
 """Turns routers' messages into the scheduler's requests, and refuses those that it must not see."""
 
+from concurrent.futures import Future
+
 import grpc
 
 from shoal.limits import InvalidRequest, check_request
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.shard_pb2 import RouterMessage, ShardRequest
+from shoal_shard.scheduler.grammar import Constraint, Grammars
 from shoal_shard.scheduler.outbox import Outbox
 from shoal_shard.scheduler.request import Request
 from shoal_shard.scheduler.scheduler import Scheduler
 
 
 class Inbox:
-    def __init__(self, scheduler: Scheduler, model: ModelInfo, max_open_requests: int) -> None:
+    def __init__(self, scheduler: Scheduler, model: ModelInfo, grammars: Grammars, max_open_requests: int) -> None:
+        self.grammars = grammars
         self.outboxes: dict[int, Outbox] = {}  # by stream
         self.draining = False
         self._scheduler = scheduler
         self._model = model
         self._max_open_requests = max_open_requests
         self._open: dict[tuple[Outbox, int], Request] = {}
+        self._compiling: dict[Request, Future[Constraint]] = {}
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
 
     def receive(self, stream: int, message: RouterMessage) -> None:
         outbox = self.outboxes.setdefault(stream, Outbox())
         for submitted in message.submit:
             if refusal := self._refusal(outbox, submitted):
-                code, reason = refusal
-                outbox.message.finishes.add(id=submitted.id, error_code=code.value[0], error_message=reason)
+                outbox.refuse(submitted.id, *refusal)
+                continue
+            request = self._open[outbox, submitted.id] = Request.from_message(submitted, outbox)
+            if submitted.sampling.grammar:
+                self._compiling[request] = self.grammars.start(submitted.sampling.grammar, submitted.output_ids)
             else:
-                request = self._open[outbox, submitted.id] = Request.from_message(submitted, outbox)
                 self._scheduler.add(request)
         for cancelled in message.cancel:
             self._cancel(outbox, cancelled)
+
+    def collect_grammars(self) -> None:
+        """Queues the requests whose grammars have compiled."""
+        for request in [request for request, future in self._compiling.items() if future.done()]:
+            try:
+                request.constraint = self._compiling.pop(request).result()
+            except InvalidRequest as error:
+                request.outbox.refuse(request.id, grpc.StatusCode.INVALID_ARGUMENT, str(error))
+                self.forget([request])
+            else:
+                self._scheduler.add(request)
 
     def close(self, stream: int) -> None:
         closed = self.outboxes.pop(stream, None)
@@ -44,6 +66,8 @@ class Inbox:
     def _cancel(self, outbox: Outbox, request_id: int) -> None:
         if request := self._open.pop((outbox, request_id), None):
             self._scheduler.remove(request)
+            if compiling := self._compiling.pop(request, None):
+                compiling.cancel()
 
     def _refusal(self, outbox: Outbox, request: ShardRequest) -> tuple[grpc.StatusCode, str] | None:
         if (outbox, request.id) in self._open:

@@ -1,5 +1,7 @@
 """What one router is about to be told."""
 
+import grpc
+
 from shoal.v1.shard_pb2 import ShardMessage
 
 
@@ -8,15 +10,19 @@ class Outbox:
         # Tokens collect in lists, which are several times cheaper to append to than a message's fields.
         self.ids: list[int] = []
         self.token_ids: list[int] = []
+        self.accepted_drafts: list[bool] = []
+        self.rejected_drafts: list[int] = []
         self.message = ShardMessage()
 
     def __bool__(self) -> bool:
         return bool(self.ids or self.message.ListFields())
 
+    def refuse(self, request_id: int, code: grpc.StatusCode, reason: str) -> None:
+        self.message.finishes.add(id=request_id, error_code=code.value[0], error_message=reason)
+
     def take(self) -> ShardMessage:
         message, self.message = self.message, ShardMessage()
-        message.ids.extend(self.ids)
-        message.token_ids.extend(self.token_ids)
-        self.ids.clear()
-        self.token_ids.clear()
+        for name in ("ids", "token_ids", "accepted_drafts", "rejected_drafts"):
+            getattr(message, name).extend(getattr(self, name))
+            getattr(self, name).clear()
         return message

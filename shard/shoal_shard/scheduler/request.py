@@ -5,6 +5,7 @@ from typing import Self
 
 from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
 from shoal_shard.memory.pages import Lease
+from shoal_shard.scheduler.grammar import Constraint
 from shoal_shard.scheduler.outbox import Outbox
 
 
@@ -20,14 +21,15 @@ class Request:
     logprobs: bool
     unscored: range  # positions whose prediction of the next prompt token is still to be scored
 
+    constraint: Constraint | None = None
     started: bool = False
     ended: bool = False
-    in_flight: int = 0  # scheduled steps that will each give it a token that the host has not read
+    in_flight: int = 0  # scheduled steps that will each give it at least one token that the host has not read
 
     # These hold while it is running.
     row: int = 0
     lease: Lease = field(default_factory=Lease)
-    computed: int = 0  # tokens whose KV has been scheduled
+    computed: int = 0  # tokens whose KV has been scheduled, not counting drafts that may yet be accepted
     decoding: bool = False  # every token that it was admitted with has been scheduled
 
     @classmethod

@@ -33,8 +33,8 @@ class RowLayout:
             "stop_ids": MAX_STOP_TOKEN_IDS,
             "bias_ids": MAX_LOGIT_BIASES,
             "bias_values": MAX_LOGIT_BIASES,
-            "page_table": capacity.pages_for(capacity.context_length),
-            "tokens": capacity.context_length + 1,  # A prompt that fills the context still has a token drawn.
+            "page_table": capacity.pages_for(capacity.row_length),
+            "tokens": capacity.row_length + 1,  # A prompt that fills the context still has a token drawn.
         }
         self.starts: dict[str, int] = {}
         self.size = 0

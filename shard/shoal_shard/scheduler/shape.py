@@ -5,19 +5,32 @@ from dataclasses import dataclass
 
 from shoal_shard.scheduler.batch import Counts
 
+_ONE_PADDING_ROW = Counts(1, 0, 0)
+
 
 @dataclass(frozen=True)
 class StepShape:
     padded: tuple[Counts, ...]  # for each shard
+    width: int  # tokens for each decode
     bucket: int | None  # the graph that runs it, if any
 
     @property
     def tokens(self) -> tuple[int, ...]:
-        return tuple(counts.decodes + counts.chunk_tokens for counts in self.padded)
+        """In the target's pass, on each shard."""
+        return tuple(counts.decodes * self.width + counts.chunk_tokens for counts in self.padded)
+
+    @property
+    def drafting(self) -> tuple[int, ...]:
+        """Rows in the draft passes, on each shard."""
+        return tuple(max(counts.decodes, 1) for counts in self.padded)
 
 
-def shape_step(pod: tuple[Counts, ...], buckets: tuple[int, ...]) -> StepShape:
-    index = bisect_left(buckets, max(counts.decodes for counts in pod))
-    if index < len(buckets) and not any(counts.chunks for counts in pod):
-        return StepShape((Counts(buckets[index], 0, 0),) * len(pod), buckets[index])
-    return StepShape(pod, None)
+def fits_a_graph(counts: Counts, buckets: tuple[int, ...]) -> bool:
+    return bool(buckets) and not counts.chunks and counts.decodes <= buckets[-1]
+
+
+def shape_step(pod: tuple[Counts, ...], buckets: tuple[int, ...], width: int) -> StepShape:
+    if all(fits_a_graph(counts, buckets) for counts in pod):
+        bucket = buckets[bisect_left(buckets, max(counts.decodes for counts in pod))]
+        return StepShape((Counts(bucket, 0, 0),) * len(pod), width, bucket)
+    return StepShape(tuple(counts if counts.requests else _ONE_PADDING_ROW for counts in pod), width, None)

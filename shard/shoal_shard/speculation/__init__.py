@@ -1,0 +1,1 @@
+"""Drafts: cheap guesses at the next tokens, which the target then checks in one pass."""

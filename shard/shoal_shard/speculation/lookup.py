@@ -1,0 +1,32 @@
+"""NGRAM: where the request's last tokens occurred before, draft what followed them then."""
+
+import torch
+from torch import Tensor
+
+from shoal_kernels.interface import Kernels
+from shoal_shard.engine.builder import StepInputs
+from shoal_shard.engine.table import RowTable
+from shoal_shard.speculation.shape import DraftShape
+from shoal_shard.speculation.tree import depths_of, fixed_paths
+
+
+class LookupDrafter:
+    def __init__(self, kernels: Kernels, shape: DraftShape, table: RowTable) -> None:
+        self._kernels = kernels
+        self._table = table
+        paths, device = fixed_paths(shape)[1:], table.tokens.device
+        first_nodes, branches = paths[:, 0].unique(return_inverse=True)
+        self._branch_count = len(first_nodes)
+        self._branches = branches.to(device)  # of each draft
+        self._levels = (depths_of(paths) - 1).to(device)
+        self._nodes = torch.arange(1, shape.nodes, dtype=torch.int32, device=device)
+
+    def draft(self, rows: Tensor, counts: tuple[int, ...], max_kv_length: int, paths: Tensor) -> None:
+        tokens, roots = self._table.tokens, self._table.computed[rows]
+        sequels = self._kernels.find_sequels(tokens, rows, roots, self._branch_count)[:, self._branches]
+        # A sequel that runs into the present goes round again, as a repeating pattern would.
+        sources = sequels + self._levels % (roots[:, None] + 1 - sequels)
+        tokens.index_put_((rows[:, None], roots[:, None] + self._nodes), tokens[rows[:, None], sources])
+
+    def absorb(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:
+        """The row table is all that it reads."""
