@@ -28,3 +28,10 @@ def small_model(tmp_path_factory):
         return save_small_model(family, tmp_path_factory.mktemp(family), **overrides)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def drafted(tmp_path_factory):
+    from tests.support.drafts import Drafted
+
+    return Drafted.save(tmp_path_factory.mktemp("drafted"))

@@ -1,6 +1,7 @@
 """A whole one-rank shard inside the test's process, stepped by hand."""
 
 import random
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import count
@@ -10,6 +11,7 @@ import torch
 
 from shoal.v1.shard_pb2 import RouterMessage, ShardRequest, TokenSampling
 from shoal_shard.engine.startup import Engine
+from shoal_shard.parallel.pod import alone
 from shoal_shard.parallel.world import join_world
 from shoal_shard.settings import EngineSettings
 
@@ -27,6 +29,7 @@ def request(prompt_ids, new_tokens, output_ids=(), **sampling):
 @dataclass
 class Answer:
     tokens: list = field(default_factory=list)
+    accepted: list = field(default_factory=list)
     scores: list = field(default_factory=list)
     prompt_scores: list = field(default_factory=list)
     cached_tokens: int | None = None
@@ -42,6 +45,8 @@ def collect(answers, message):
     for request_id, token in zip(message.ids, message.token_ids, strict=True):
         assert answers[request_id].finish is None
         answers[request_id].tokens.append(token)
+    for request_id, accepted in zip(message.ids, message.accepted_drafts, strict=False):
+        answers[request_id].accepted.append(accepted)
     for score in message.scores:
         answers[score.id].scores.append(score)
     for finish in message.finishes:
@@ -53,7 +58,7 @@ class LocalShard:
     def __init__(self, folder, device="cpu", **settings):
         settings = EngineSettings(str(folder), device=device, **{"max_running_requests": 8} | settings)
         self.engine = Engine(settings, folder, join_world(settings, 0, torch.device(device), None), Mock())
-        self.leader = self.engine.leader()
+        self.leader = self.engine.leader(alone)
         self.answers = defaultdict(Answer)
         self._ids = count(1)
 
@@ -70,6 +75,8 @@ class LocalShard:
         event = self.leader.step()
         self.load = event.load
         collect(self.answers, event.messages[1])
+        if not self.load.running_requests:
+            time.sleep(0.001)  # A grammar may be compiling.
 
     def run(self, *messages):
         """Submits the requests together, and returns their answers once the shard is idle."""

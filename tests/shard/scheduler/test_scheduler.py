@@ -15,6 +15,7 @@ from shoal_shard.scheduler.batch import Batch, Outcome
 from shoal_shard.scheduler.inbox import Inbox
 from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.scheduler.scheduler import Scheduler
+from shoal_shard.speculation.shape import DraftShape
 from tests.support.engine import Answer, collect, request
 
 VOCAB = 3  # So small that different requests often write the same pages.
@@ -45,7 +46,8 @@ class Device:
             name: self.array[start : start + layout.rows * layout.widths[name]].reshape(layout.rows, -1)
             for name, start in layout.starts.items()
         }
-        self.slots = {}
+        self.slots, self.rng = {}, random.Random(0)
+        self.lookahead = capacity.drafts.lookahead if capacity.drafts else 0
 
     def slot(self, row, position):
         page = self.fields["page_table"][row, position // self.capacity.page_size]
@@ -53,38 +55,48 @@ class Device:
         return page, position % self.capacity.page_size
 
     def run(self, batch):
-        batch = Batch.unpack(batch.pack())
+        batch, width = Batch.unpack(batch.pack()), self.capacity.width
         assert len(set(batch.write_indices.tolist())) == len(batch.write_indices), "a scatter with duplicates races"
         assert batch.chunk_lengths.sum() <= self.capacity.prefill_tokens
         self.array[batch.write_indices] = batch.write_values
         tokens, computed = self.fields["tokens"], self.fields["computed"][:, 0]
-        lengths = [1] * batch.counts.decodes + batch.chunk_lengths.tolist()
-        written = set()
-        for row, length in zip(batch.rows, lengths, strict=True):
-            for position in range(computed[row], computed[row] + length):
+        decodes, written, drawn, kept = batch.counts.decodes, set(), [], []
+        for index, (row, bound) in enumerate(zip(batch.rows, batch.kv_lengths, strict=True)):
+            start, verifying = computed[row], index < decodes
+            new_tokens = self.rng.randint(1, self.capacity.most_new_tokens) if verifying else 1
+            end = start + (new_tokens if verifying else batch.chunk_lengths[index - decodes])
+            reach = start + self.capacity.reach if verifying else end
+            assert reach <= bound if verifying and width > 1 else reach == bound
+            run = []
+            for position in range(end - new_tokens + 1, end + 1):
+                run.append(next_token(tokens[row, :position].tolist()))
+                if position >= self.fields["admitted_lengths"][row, 0]:
+                    tokens[row, position] = run[-1]
+            for position in range(start, reach):
                 assert self.slot(row, position) not in written
                 written.add(self.slot(row, position))
-                self.slots[self.slot(row, position)] = tokens[row, : position + 1].tolist()
-            computed[row] += length
-        assert computed[batch.rows].tolist() == batch.kv_lengths.tolist()
-        drawn = []
+                self.slots[self.slot(row, position)] = self.contents(row, position) if position < end else "rejected"
+            computed[row] = end
+            drawn += run + [-1] * (width - new_tokens if verifying else 0)
+            kept.append([*range(new_tokens), -1])
         for row in batch.rows:
-            known = tokens[row, : computed[row]].tolist()
-            assert all(self.slots[self.slot(row, at)] == known[: at + 1] for at in range(len(known)))
-            drawn.append(next_token(known))
-            if len(known) >= self.fields["admitted_lengths"][row, 0]:
-                tokens[row, len(known)] = drawn[-1]
-        return Outcome(drawn, np.zeros((len(batch.scored_requests) + len(batch.scored_tokens), 3), np.float32))
+            assert all(self.slots[self.slot(row, at)] == self.contents(row, at) for at in range(computed[row]))
+        scores = np.zeros((len(batch.scored_draws) + len(batch.scored_tokens), 3), np.float32)
+        return Outcome(drawn, kept if width > 1 else None, scores)
+
+    def contents(self, row, position):
+        return self.fields["tokens"][row, : position + 1 + self.lookahead].tolist()
 
 
 class Shard:
-    def __init__(self, pages=16, page_size=4, rows=4, chunk=8, caching=True, overlap=True, queue=1000):
-        capacity = Capacity(pages * page_size, rows, chunk, page_size, ())
-        self.pool = PagePool(pages, page_size, caching=caching)
-        self.scheduler = Scheduler(capacity, self.pool)
-        model = ModelInfo(vocab_size=1000, context_length=capacity.context_length)
-        self.inbox = Inbox(self.scheduler, model, rows + queue)
+    def __init__(self, pages=16, page_size=4, rows=4, chunk=8, caching=True, overlap=True, drafts=None, queue=1000):
+        capacity = Capacity(pages * page_size, rows, chunk, page_size, (), drafts)
         self.device, self.overlap, self.unread = Device(capacity), overlap, None
+        pages = capacity.pages_for(capacity.row_length)
+        self.pool = PagePool(pages, page_size, caching=caching, lookahead=self.device.lookahead)
+        self.scheduler = Scheduler(capacity, self.pool, rows)
+        model = ModelInfo(vocab_size=1000, context_length=capacity.context_length)
+        self.inbox = Inbox(self.scheduler, model, None, rows + queue)
         self.answers, self.sent, self.batches = defaultdict(Answer), {}, []
 
     def submit(self, message):
@@ -95,8 +107,8 @@ class Shard:
 
     def step(self):
         scheduled = self.scheduler.schedule()
-        launched = scheduled and (scheduled, self.device.run(scheduled.batch))
-        self.batches += [scheduled.batch] if scheduled else []
+        launched = (scheduled, self.device.run(scheduled.batch)) if len(scheduled.batch.rows) else None
+        self.batches += [scheduled.batch] if launched else []
         due, self.unread = (self.unread, launched) if self.overlap else (launched, None)
         if due:
             self.inbox.forget(self.scheduler.commit(*due))
@@ -132,14 +144,14 @@ class Shard:
         assert self.pool.cached_pages == len(nodes) - len(users)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(100))
 def test_random_arrivals_cancels_and_preemptions_never_leak_or_wrongly_share_a_page(seed):
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 4, 8])
     context = rng.choice([24, 40, 64])
-    shard = Shard(
-        context // page_size, page_size, rng.choice([1, 4, 8]), rng.choice([1, 5, 16, 100]), seed % 5 > 0, seed % 3 > 0
-    )
+    drafts = rng.choice([None, None, DraftShape("NEXTN", 3, 1, 4), DraftShape("STANDALONE", 3, 3, 5)])
+    rows, chunk = rng.choice([1, 4, 8]), rng.choice([1, 5, 16, 100])
+    shard = Shard(context // page_size, page_size, rows, chunk, seed % 5 > 0, seed % 3 > 0, drafts)
     stems = [[rng.randrange(VOCAB) for _ in range(context)] for _ in range(3)]
     cancelled = set()
     for _ in range(200):

@@ -1,0 +1,165 @@
+"""Every option works with every other: in float32, no launch changes what a request gets.
+
+The cases cover every pair of values of the factors below. Only the first of them, which between them hold every single
+value, run by default; SHOAL_TEST_ALL_PAIRS=1 (`make matrix`) runs them all.
+"""
+
+import os
+import random
+from functools import cache
+from itertools import combinations
+
+import pytest
+
+from shoal_shard.settings import EngineSettings
+from tests.support.engine import LocalShard, random_prompt, request
+from tests.support.ranks import Ranks, Script
+
+pytestmark = pytest.mark.slow
+
+LAYOUTS = {"one rank": (1, 1), "tp2": (2, 1), "tp2-dp2": (2, 2), "tp4-dp2": (4, 2), "tp4-dp4": (4, 4)}
+FACTORS = {
+    "layout": list(LAYOUTS),
+    "drafter": [None, "NGRAM", "STANDALONE", "NEXTN"],
+    "graphs": ["off", "padded", "recorded"],
+    "load": [(1, 0), (3, 1), (5, 2)],
+    "quantization": [None, "fp8"],
+    **{
+        name: [False, True]
+        for name in ("tree", "overlap", "cache", "chunks", "preemption", "penalties", "stops", "logprobs", "grammar")
+    },
+    "sampled": [False, True],
+    "cancels": [False, True],
+}
+NEW_TOKENS = 22
+STEM = random_prompt(19)
+GRAMMAR = "start: /([a-z]{1,7} ){4,30}/"
+
+
+def pairs_of(case):
+    return set(combinations(case.items(), 2))
+
+
+def all_pairs():
+    """Greedy: of many random cases, take the one that covers the most new pairs, and improve it factor by factor."""
+    rng, cases = random.Random(0), []
+    missing = {
+        ((first, a), (second, b)) for first, second in combinations(FACTORS, 2) for a in FACTORS[first] for b in FACTORS[second]
+    }
+
+    def gain(case):
+        return len(pairs_of(case) & missing)
+
+    while missing:
+        case = max(({name: rng.choice(values) for name, values in FACTORS.items()} for _ in range(30)), key=gain)
+        for name, values in FACTORS.items():
+            case = max((case | {name: value} for value in values), key=gain)
+        if gain(case):
+            cases.append(case)
+            missing -= pairs_of(case)
+    return cases
+
+
+CASES = all_pairs()[: None if os.environ.get("SHOAL_TEST_ALL_PAIRS") else 12]
+
+
+def test_the_cases_that_run_hold_every_value():
+    assert all({case[name] for case in CASES} == set(values) for name, values in FACTORS.items())
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with Ranks() as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def plain(drafted):
+    """Maps a quantization to a shard with one rank and nothing else switched on."""
+    off = {"disable_cuda_graph": True, "disable_radix_cache": True, "disable_overlap_schedule": True}
+    return cache(lambda quantization: LocalShard(drafted.target, quantization=quantization, **off))
+
+
+def make_request(case, number, plain):
+    """Neighbours differ in their options too, so that a step mixes requests with and without each."""
+    sampling = {"temperature": 0.8, "top_p": 0.95, "seed": number} if case["sampled"] and number != 2 else {}
+    if case["penalties"] and number != 3:
+        sampling |= {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.2}
+    if case["logprobs"] and number % 2:
+        sampling |= {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": number == 3}
+    if case["grammar"] and number % 3:
+        sampling |= {"grammar": GRAMMAR, "stop_token_ids": [2]}
+    message = request(STEM + random_prompt(2 + 3 * number), NEW_TOKENS + number, **sampling)
+    if case["stops"]:
+        tokens = plain.run(message)[0].tokens
+        message.sampling.stop_token_ids.append(tokens[-1 - number % 3])
+    return message
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: ",".join(f"{v}" if v is not True else k for k, v in case.items() if v))
+def test_any_combination_gives_the_plain_answers(drafted, ranks, plain, case):
+    (tp, dp), plain = LAYOUTS[case["layout"]], plain(case["quantization"])
+    settings = EngineSettings(
+        str(drafted.target),
+        device="cpu",
+        tp=tp,
+        dp=dp,
+        enable_dp_attention=dp > 1,
+        quantization=case["quantization"],
+        context_length=72,
+        page_size=4,
+        max_running_requests=8 * dp,
+        max_total_tokens=84 if case["preemption"] else None,
+        chunked_prefill_size=(7 if case["chunks"] else 256) * dp,
+        disable_radix_cache=not case["cache"],
+        disable_overlap_schedule=not case["overlap"],
+        disable_cuda_graph=case["graphs"] == "off",
+        record_cpu_graphs=case["graphs"] == "recorded",
+        cuda_graph_bs=(4,) if case["graphs"] == "recorded" else (2, 8),
+        **drafted.flags(case["drafter"], case["tree"]),
+    )
+    scripts, expected = [Script() for _ in range(dp)], {}
+    for number in range(1, sum(case["load"]) + 1):
+        message = make_request(case, number, plain)
+        (expected[number],) = plain.run(message)
+        message.id, second = number, number > case["load"][0]
+        scripts[-1 if second else 0].submit.setdefault(number // 2 + 3 * second, []).append(message)
+    if case["cancels"]:
+        for number, step in ((100, 2), (101, 7)):
+            message = request(STEM + random_prompt(3, number), 40)
+            message.id = number
+            scripts[0].submit.setdefault(0, []).insert(0, message)
+            scripts[0].cancel[step] = [number]
+
+    answers, loads, _ = ranks.run(settings, scripts)
+
+    for number, want in expected.items():
+        got = answers[number]
+        assert want.finish.reason
+        assert (got.tokens, got.finish.reason) == (want.tokens, want.finish.reason)
+        for scores in (lambda answer: answer.scores), (lambda answer: answer.prompt_scores):
+            assert [each.top_token_ids for each in scores(got)] == [each.top_token_ids for each in scores(want)]
+            assert [each.logprob for each in scores(got)] == pytest.approx([each.logprob for each in scores(want)], abs=1e-3)
+    assert all(load.free_pages + load.cached_pages == load.total_pages for load in loads)
+    assert all(bool(load.graph_steps) == (case["graphs"] != "off") for load in loads)
+    assert any(load.rejected_drafts for load in loads) == bool(case["drafter"])
+    if case["preemption"] and case["load"] == (5, 2) and case["cache"]:
+        assert any(load.preemptions for load in loads)
+
+
+@pytest.mark.parametrize("algorithm", ["NEXTN", "STANDALONE"])
+@pytest.mark.parametrize("tree", [False, True], ids=["chain", "tree"])
+def test_as_many_drafts_are_accepted_with_several_ranks_as_with_one(drafted, ranks, algorithm, tree):
+    messages = [request(STEM + random_prompt(5, number), 30, temperature=number % 2, seed=1) for number in range(4)]
+    flags = drafted.flags(algorithm, tree) | {"context_length": 64, "cuda_graph_bs": (4,)}
+    alone = LocalShard(drafted.target, **flags).run(*messages)
+    assert 0.15 < sum(sum(answer.accepted) for answer in alone) / sum(len(answer.tokens) for answer in alone) < 0.72
+    # In the pod, one shard prefills while another verifies and two are idle.
+    for tp, dp, scripts in (
+        (2, 1, [Script({0: messages})]),
+        (4, 4, [Script({0: messages[:3]}), Script(), Script({3: messages[3:]}), Script()]),
+    ):
+        layout = {"tp": tp, "dp": dp, "enable_dp_attention": dp > 1, "max_running_requests": 4 * dp}
+        answers, _, agreed = ranks.run(EngineSettings(str(drafted.target), device="cpu", **layout, **flags), scripts)
+        assert [answers[message.id].accepted for message in messages] == [answer.accepted for answer in alone]
+    assert [(3, 0), (0, 0), (0, 1), (0, 0)] in agreed
