@@ -5,13 +5,19 @@ Python values only as far as they stay the same between replays. Index tensors a
 
 A layer's cache has the shape [parts, pages, page_size, kv_heads, head_dim], with keys and values as its two parts.
 Slot s is place s % page_size of page s // page_size. Padding tokens all write to page 0, which no request owns.
+For latent attention it is [1, pages, page_size, 1, latent | rotary key].
+
+A cache has the activations' type or float8_e4m3fn. The latter holds unscaled values, rounded from the activations'
+type and saturated at +-448; attention widens them again, and does not round its queries.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
+
+from shoal_kernels.matrix import Experts, Matrix
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,16 @@ class AttentionBatch:
 
 
 @dataclass(frozen=True)
+class LatentShape:
+    """The widths of multi-head latent attention, with DeepSeek's as examples."""
+
+    latent_dim: int  # 512
+    rotary_dim: int  # 64
+    key_dim: int  # 128: the part of a head's query and key that is not rotated
+    value_dim: int  # 128
+
+
+@dataclass(frozen=True)
 class AttentionShape:
     """One rank's share of an attention layer."""
 
@@ -55,6 +71,7 @@ class AttentionShape:
     head_dim: int
     scale: float
     window: int | None
+    latent: LatentShape | None = None  # with it: one KV head, `head_dim` is a cache row's width, and no window
 
 
 class PlannedAttention(Protocol):
@@ -62,6 +79,32 @@ class PlannedAttention(Protocol):
 
     def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
         """Maps [tokens, heads, head_dim] to the same shape. The step's keys are already in the cache."""
+
+
+class PlannedLatentAttention(Protocol):
+    """Latent attention over one batch, for every layer of one shape."""
+
+    def __call__(self, queries: Tensor, up: Tensor, cache: Tensor) -> Tensor:
+        """Maps [tokens, heads, key_dim | rotary_dim] to contiguous [tokens, heads, value_dim].
+
+        `up` is [heads, key_dim | value_dim, latent_dim], contiguous and of the queries' type. For the cache row
+        [c | r], head h has the key [up[h, :key_dim] @ c | r] and the value up[h, key_dim:] @ c. Decode requests
+        absorb `up` into their queries and results. A prefill chunk does too, unless `latent.forms.prefers_expanded`
+        says to expand its keys and values, a bounded number at a time. Tokens of no request give zeros.
+        """
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token chooses its experts, which form `groups` equal runs."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"]
+    renormalize: bool
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1  # only experts in this many of the best groups can be chosen; they hold at least `top_k`
+    group_best: int = 1  # 1 or 2: a group ranks by the sum of this many of its best experts
 
 
 @dataclass(frozen=True)
@@ -146,6 +189,60 @@ class Kernels(Protocol):
 
     def plan_attention(self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
         """Does once per forward pass the work that layers of this shape share. `cache` is any one of theirs."""
+
+    def latent_rope_and_store(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        norm_weight: Tensor,
+        eps: float,
+        cos_sin: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        cache: Tensor,
+    ) -> Tensor:
+        """Takes `kv` as [tokens, latent | rotary key], and stores the RMS-normalized latent and the rotated key.
+
+        Rotates in place, and returns, `queries` of [tokens, heads, key_dim | rotary_dim]. Both inputs may be columns
+        of a wider tensor, so their tokens have any stride. `cos_sin` is [positions, cos | sin] in float32,
+        `rotary_dim` wide. Elements 2i and 2i + 1 are a pair, and keep their places.
+        """
+
+    def plan_latent_attention(
+        self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor
+    ) -> PlannedLatentAttention:
+        """As `plan_attention`, for a shape with a `latent`. `workspace_bytes` and `warm_up` take such shapes too."""
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        """Maps contiguous [tokens, inputs] to x @ matrix.T + bias, contiguous and of the type of `x` and `bias`."""
+
+    def route(self, x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Returns each token's experts (int32) and their shares (float32), both [tokens, top_k], in any order.
+
+        The logits are x @ weight.T, never rounded below float32; `weight` is [experts, hidden], of the type of `x`.
+        Their softmax or sigmoid gives the scores. Groups and experts are chosen by score plus the float32 `bias`.
+        The shares are the scores without it, divided by (their sum + 1e-20) to renormalize, then times the scale.
+        Ties break either way. Whatever `x` holds, NaN included, a token's ids are distinct and in range.
+        """
+
+    def experts_mlp(self, x: Tensor, experts: Experts, ids: Tensor, shares: Tensor) -> Tensor:
+        """Maps contiguous [tokens, hidden] to the sum over each token's experts of share * down(silu(gate x) * up x).
+
+        `ids` and `shares` come from `route`. An id that this rank does not hold adds nothing. The sum is taken in
+        float32, in an order that does not vary between runs, and returned in the type of `x`.
+        """
+
+    # These three bound what one call takes beside its inputs and results, for any count of tokens up to the given
+    # one. They touch no device, and the matrices may be on the meta device. A model counts them as activations.
+
+    def norm_workspace_bytes(self, tokens: int, width: int) -> int:
+        """For `rms_norm` and `add_rms_norm`."""
+
+    def linear_workspace_bytes(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
+        """For `linear`."""
+
+    def experts_workspace_bytes(self, experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype) -> int:
+        """For `route` and `experts_mlp`."""
 
     def sample(self, logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool = False) -> Tensor:
         """Draws one int32 token from each row of float32 `logits`, which it may overwrite.

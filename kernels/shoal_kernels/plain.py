@@ -3,7 +3,10 @@
 from torch import Tensor
 
 from shoal_kernels.attention import plain as attention
+from shoal_kernels.experts import plain as experts
 from shoal_kernels.interface import AttentionShape, WorkLimits
+from shoal_kernels.latent import plain as latent
+from shoal_kernels.linear import plain as matmul
 from shoal_kernels.norm import plain as norm
 from shoal_kernels.rope import plain as rope
 from shoal_kernels.sampling import plain as sampling
@@ -18,12 +21,24 @@ class PlainKernels:
     swiglu = staticmethod(activation.swiglu)
     rope_and_store = staticmethod(rope.rope_and_store)
     plan_attention = staticmethod(attention.plan_attention)
+    latent_rope_and_store = staticmethod(latent.latent_rope_and_store)
+    plan_latent_attention = staticmethod(latent.plan_latent_attention)
+    linear = staticmethod(matmul.linear)
+    route = staticmethod(experts.route)
+    experts_mlp = staticmethod(experts.experts_mlp)
     sample = staticmethod(sampling.sample)
+    linear_workspace_bytes = staticmethod(matmul.workspace_bytes)
+    experts_workspace_bytes = staticmethod(experts.workspace_bytes)
+
+    def norm_workspace_bytes(self, tokens: int, width: int) -> int:
+        """Torch may hold the input, its normalized form and the weighted result in float32."""
+        return 3 * 4 * tokens * (width + 1)
 
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
         return (
             rope.workspace_bytes(shape, limits)
             + attention.workspace_bytes(shape, limits)
+            + latent.workspace_bytes(shape, limits)
             + sampling.workspace_bytes(limits)
         )
 

@@ -35,16 +35,10 @@ def plan_attention(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) 
             batch.tree.masks[:decode_tokens].view(requests, -1) if batch.tree else None,
             shape.window,
             page_size,
-            cache.dtype,
+            cache.dtype if cache.dtype.itemsize > 1 else torch.bfloat16,  # FP8 has no infinity to mask with
         )
-
-    chunks, start = [], decode_tokens
-    lengths = zip(batch.prefill_query_lengths, batch.prefill_kv_lengths, strict=True)
-    for request, (query_length, kv_length) in enumerate(lengths, requests):
-        first_page = _first_key(kv_length - query_length, shape.window) // page_size
-        pages = batch.page_table[batch.rows[request : request + 1], first_page : -(-kv_length // page_size)][0]
-        chunks.append(_Chunk(slice(start, start + query_length), pages, kv_length - first_page * page_size))
-        start += query_length
+    chunks = plan_chunks(batch, shape, page_size)
+    end = decode_tokens + sum(batch.prefill_query_lengths)
 
     def attend(queries: Tensor, cache: Tensor) -> Tensor:
         parts = []
@@ -52,9 +46,9 @@ def plan_attention(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) 
             decoding = queries if len(queries) == decode_tokens else queries[:decode_tokens]
             parts.append(_attend_decode(decoding, cache, *decode_plan, shape.scale))
         for chunk in chunks:
-            parts += _attend_chunk(queries[chunk.tokens], cache, chunk, shape)
-        if len(queries) > start:
-            parts.append(torch.zeros_like(queries[start:]))
+            parts += attend_chunk(queries[chunk.tokens], cache, chunk, shape)
+        if len(queries) > end:
+            parts.append(torch.zeros_like(queries[end:]))
         return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
     return attend
@@ -63,7 +57,7 @@ def plan_attention(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) 
 def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:
     # On a GPU, torch may repeat the gathered keys and values for every query head, in float32.
     keys = max(limits.context_length, GROUP_KEYS)
-    gathered = keys * shape.head_dim * (2 * shape.kv_heads * limits.dtype.itemsize + 3 * shape.heads * 4)
+    gathered = keys * shape.head_dim * (2 * shape.kv_heads * (limits.dtype.itemsize + 1) + 3 * shape.heads * 4)
     masks = 2 * limits.decode_tokens * limits.context_length * limits.dtype.itemsize
     scores = 3 * min(PREFILL_SCORES, shape.heads * limits.tokens * limits.context_length) * 4
     return gathered + masks + scores
@@ -145,8 +139,8 @@ def _attend_decode(
 
 def _attend_group(queries: Tensor, cache: Tensor, pages: Tensor, mask: Tensor, scale: float) -> Tensor:
     requests, width, _, head_dim = queries.shape
-    keys, values = _gather(cache, pages, requests)
-    mask = mask.view(requests, 1, width, -1)
+    keys, values = gather(cache, pages, requests, queries.dtype)
+    mask = mask.view(requests, 1, width, -1).to(queries.dtype)
     if mask.is_cuda:
         mask = mask.clone()  # CUDA's fused kernels need an aligned mask, which a slice of the plan may not be.
     if width == 1:
@@ -157,22 +151,40 @@ def _attend_group(queries: Tensor, cache: Tensor, pages: Tensor, mask: Tensor, s
     return F.scaled_dot_product_attention(by_head, keys, values, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
-def _gather(cache: Tensor, pages: Tensor, requests: int) -> tuple[Tensor, ...]:
-    """Returns keys and values as [requests, kv_heads, keys, head_dim]."""
-    return cache.index_select(1, pages).view(2, requests, -1, *cache.shape[3:]).transpose(2, 3).unbind()
+def gather(cache: Tensor, pages: Tensor, requests: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns keys and values as [requests, kv_heads, keys, head_dim]. A cache of one part gives that as both."""
+    parts = cache.index_select(1, pages).to(dtype).view(len(cache), requests, -1, *cache.shape[3:]).transpose(2, 3)
+    return parts[0], parts[-1]
 
 
 @dataclass(frozen=True)
-class _Chunk:
+class Chunk:
     tokens: slice
     pages: Tensor  # from the first page inside the window
     kv_length: int  # counted from the start of `pages`
 
 
-def _attend_chunk(queries: Tensor, cache: Tensor, chunk: _Chunk, shape: AttentionShape) -> list[Tensor]:
-    keys, values = _gather(cache, chunk.pages, 1)
-    block_tokens = max(1, PREFILL_SCORES // (shape.heads * chunk.kv_length))
-    parts, position = [], chunk.kv_length - len(queries)
+def plan_chunks(batch: AttentionBatch, shape: AttentionShape, page_size: int) -> list[Chunk]:
+    chunks, start = [], batch.decode_requests * batch.decode_width
+    lengths = zip(batch.prefill_query_lengths, batch.prefill_kv_lengths, strict=True)
+    for request, (query_length, kv_length) in enumerate(lengths, batch.decode_requests):
+        first_page = _first_key(kv_length - query_length, shape.window) // page_size
+        pages = batch.page_table[batch.rows[request : request + 1], first_page : -(-kv_length // page_size)][0]
+        chunks.append(Chunk(slice(start, start + query_length), pages, kv_length - first_page * page_size))
+        start += query_length
+    return chunks
+
+
+def attend_chunk(queries: Tensor, cache: Tensor, chunk: Chunk, shape: AttentionShape) -> list[Tensor]:
+    return attend_causally(queries, *gather(cache, chunk.pages, 1, queries.dtype), chunk.kv_length, shape)
+
+
+def attend_causally(
+    queries: Tensor, keys: Tensor, values: Tensor, kv_length: int, shape: AttentionShape
+) -> list[Tensor]:
+    """The queries are those of the last keys. Returns their results, a block of tokens at a time."""
+    block_tokens = max(1, PREFILL_SCORES // (queries.shape[1] * kv_length))
+    parts, position = [], kv_length - len(queries)
     for block in queries.transpose(0, 1)[None].split(block_tokens, dim=2):
         first, end = _first_key(position, shape.window), position + block.shape[2]
         windowed = shape.window is not None and end > shape.window

@@ -21,10 +21,17 @@ def rope_and_store(
     turned = torch.cat([(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)], dim=2)
     queries, keys = turned.to(qkv.dtype).split_with_sizes([heads, kv_heads], dim=1)
 
-    key_slots, value_slots = cache.view(2, -1, kv_heads, head_dim).unbind()
-    key_slots.index_put_((slots,), keys)
-    value_slots.index_put_((slots,), values)
+    store(cache[0], slots, keys)
+    store(cache[1], slots, values)
     return queries
+
+
+def store(part: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """Writes [tokens, kv_heads, head_dim] into one part of a cache."""
+    if part.dtype != rows.dtype:
+        largest = torch.finfo(part.dtype).max
+        rows = rows.clamp(-largest, largest).to(part.dtype)
+    part.view(-1, *part.shape[2:]).index_put_((slots,), rows)
 
 
 def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:

@@ -1,0 +1,1 @@
+"""Mixture of experts: choosing the experts, and running them."""

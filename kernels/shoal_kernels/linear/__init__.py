@@ -1,0 +1,1 @@
+"""Multiplication by a plain, int4 or FP8 matrix."""

@@ -1,0 +1,75 @@
+"""Dequantizes a few rows at a time and multiplies by them, so a packed matrix acts as its dequantized twin does."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shoal_kernels.matrix import Fp8Matrix, Int4Matrix, Matrix
+
+CPU_TILE_WEIGHTS = 1 << 19  # few enough to be multiplied while they are still in the cache
+GPU_TILE_WEIGHTS = 1 << 23
+
+
+def linear(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return F.linear(x, matrix, bias)
+    outputs, inputs = matrix.shape
+    rows = _tile_rows(inputs, CPU_TILE_WEIGHTS if x.is_cpu else GPU_TILE_WEIGHTS)
+    if outputs <= rows:
+        return F.linear(x, dequantize(matrix).to(x.dtype), bias)
+    out = x.new_empty(len(x), outputs)
+    for first in range(0, outputs, rows):
+        tile = slice(first, first + rows)
+        weight = dequantize(_rows(matrix, tile)).to(x.dtype)
+        out[:, tile] = F.linear(x, weight, None if bias is None else bias[tile])
+    return out
+
+
+def workspace_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
+    """A tile's weights with their scales and zeros, the previous tile's weights, and a tile's outputs."""
+    if isinstance(matrix, Tensor):
+        return 0
+    outputs, inputs = matrix.shape[-2:]
+    rows = min(outputs, _tile_rows(inputs, GPU_TILE_WEIGHTS))
+    return rows * (16 * (inputs + 128) + tokens * dtype.itemsize)
+
+
+def dequantize(matrix: Int4Matrix | Fp8Matrix) -> Tensor:
+    """[..., outputs, inputs] in float32."""
+    if isinstance(matrix, Fp8Matrix):
+        scales = matrix.scales.repeat_interleave(matrix.block_outputs, dim=-2)[..., : matrix.shape[-2], :]
+        return _scale_runs(_widen(matrix.values), None, scales, matrix.block_inputs)
+    pairs = matrix.packed.view(torch.uint8).to(torch.int16)
+    weights = ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8).float()  # each nibble moves to a byte of its own
+    zeros, scales = matrix.zeros.mT, matrix.scales.mT
+    if matrix.input_groups is None:
+        return _scale_runs(weights, zeros.float(), scales.float(), matrix.group_size)
+    groups = matrix.input_groups.long().unsqueeze(-2).expand(weights.shape)
+    return weights.sub_(zeros.gather(-1, groups)).mul_(scales.gather(-1, groups))
+
+
+def _widen(values: Tensor) -> Tensor:
+    """Float8 to float32 by way of float16's bits, since a CPU converts float8 one element at a time."""
+    bits = values.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return bits.view(torch.float16).float().mul_(256)  # The exponents' biases are 7 and 15.
+
+
+def _scale_runs(weights: Tensor, zeros: Tensor | None, scales: Tensor, run: int) -> Tensor:
+    inputs = weights.shape[-1]
+    runs = (F.pad(weights, (0, -inputs % run)) if inputs % run else weights).unflatten(-1, (-1, run))
+    if zeros is not None:
+        runs.sub_(zeros.unsqueeze(-1))
+    return runs.mul_(scales.unsqueeze(-1)).flatten(-2)[..., :inputs]
+
+
+def _tile_rows(inputs: int, tile_weights: int) -> int:
+    """A multiple of every block size."""
+    return 128 * max(1, tile_weights // (128 * inputs))
+
+
+def _rows(matrix: Int4Matrix | Fp8Matrix, rows: slice) -> Int4Matrix | Fp8Matrix:
+    if isinstance(matrix, Int4Matrix):
+        scales, zeros = matrix.scales[:, rows], matrix.zeros[:, rows]
+        return Int4Matrix(matrix.packed[rows], scales, zeros, matrix.group_size, matrix.input_groups)
+    blocks = slice(rows.start // matrix.block_outputs, rows.stop // matrix.block_outputs)
+    return Fp8Matrix(matrix.values[rows], matrix.scales[blocks], matrix.block_outputs, matrix.block_inputs)

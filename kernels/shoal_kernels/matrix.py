@@ -1,0 +1,57 @@
+"""The forms that a weight matrix takes in memory, whatever form its checkpoint had.
+
+A matrix stands for [outputs, inputs], or for [experts, outputs, inputs] where `...` is the experts' dimension. No
+dimension is empty, and every tensor is contiguous.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Int4Matrix:
+    """weight[n, k] = scales[g, n] * (nibble[n, k] - zeros[g, n]), where g is the group of input k."""
+
+    packed: Tensor  # [..., outputs, inputs / 8] int32: bits 4j to 4j + 3 of word w hold input 8w + j, unsigned
+    scales: Tensor  # [..., groups, outputs] float16, whatever the activations' type; may be negative
+    zeros: Tensor  # [..., groups, outputs] uint8, 0 to 16
+    group_size: int  # 16, 32, 64 or 128: g is k // group_size, and the last group may be partial
+    # [..., inputs] int32, for act-order: g is input_groups[k], in no order, and `group_size` means nothing.
+    input_groups: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.packed.shape[:-1], 8 * self.packed.shape[-1])
+
+
+@dataclass(frozen=True)
+class Fp8Matrix:
+    """weight[n, k] = values[n, k] * scales[n // block_outputs, k // block_inputs]. The last blocks may be partial.
+
+    Blocks are 128 by 128 unless a rank's share of the checkpoint's matrix starts inside one. Kernels may round the
+    activations to FP8 too.
+    """
+
+    values: Tensor  # [..., outputs, inputs] float8_e4m3fn, without NaN
+    scales: Tensor  # [..., output blocks, input blocks] float32
+    block_outputs: int  # a power of two, 1 to 128
+    block_inputs: int  # 16, 32, 64 or 128
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+
+Matrix = Tensor | Int4Matrix | Fp8Matrix  # a plain tensor has the activations' type
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One rank's share of a layer's experts. The three matrices have one form, but their blocks may differ."""
+
+    gate: Matrix  # [experts, width, hidden]
+    up: Matrix  # [experts, width, hidden], with the group size or blocks of `gate`
+    down: Matrix  # [experts, hidden, width]
+    first: int  # the id of the first expert that is held
+    total: int  # the layer's experts, on all ranks
