@@ -39,7 +39,7 @@ async def _serve(settings: EngineSettings, routing: RouterSettings, stop: asynci
             log.error("The router %s.", describe_exit(router.process.returncode))
         # The router drains first, because it may yet have to send its open requests to a shard again.
         router.process.terminate()
-        await asyncio.to_thread(router.wait, routing.drain_timeout_s + 5)
+        await asyncio.to_thread(router.wait, routing.drain_timeout + 5)
         stop_shards.set()
         return 1 if await supervising or lost_router else 0
     finally:

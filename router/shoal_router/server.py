@@ -64,7 +64,7 @@ async def serve(settings: RouterSettings, on_ready: Callable[[Ready], None], sto
             tasks = group.create_task(fleet.run()), group.create_task(follow_fleet(http_port, grpc_port))
             await stop.wait()
             await health_service.enter_graceful_shutdown()
-            await router.drain(settings.drain_timeout_s)
+            await router.drain(settings.drain_timeout)
             for task in tasks:
                 task.cancel()
 

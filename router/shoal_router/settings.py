@@ -11,7 +11,7 @@ class RouterSettings:
     port: Annotated[int, "The HTTP port; 0 picks a free one"] = 30000
     grpc_port: Annotated[int, "The gRPC port; 0 picks a free one"] = 50051
     max_lag_tokens: Annotated[int, "How far a client may fall behind before its request is paused on the shard"] = 1024
-    drain_timeout_s: Annotated[float, "How long open streams get to finish once the router is told to stop"] = 10.0
+    drain_timeout: Annotated[float, "How long open streams get to finish once the router is told to stop"] = 10.0
 
     def __post_init__(self) -> None:
         if not self.shard:
@@ -29,5 +29,5 @@ class RouterSettings:
             raise ValueError(f"--port and --grpc-port must differ, and both are {self.port}")
         if self.max_lag_tokens < 1:
             raise ValueError(f"--max-lag-tokens must be at least 1, got {self.max_lag_tokens}")
-        if not self.drain_timeout_s >= 0:
-            raise ValueError(f"--drain-timeout-s must be 0 or more, got {self.drain_timeout_s}")
+        if not self.drain_timeout >= 0:
+            raise ValueError(f"--drain-timeout must be 0 or more, got {self.drain_timeout}")

@@ -60,7 +60,7 @@ class Harness(ExitStack):
     def router(self, *shards, **settings):
         """Waits until it is ready, unless it is given its ports."""
         addresses = tuple(getattr(shard, "address", shard) for shard in shards)
-        settings = {"port": 0, "grpc_port": 0, "drain_timeout_s": 0} | settings
+        settings = {"port": 0, "grpc_port": 0, "drain_timeout": 0} | settings
         router = RunningRouter(self.loop, RouterSettings(shard=addresses, **settings))
         self.callback(router.close)
         if not settings["port"]:

@@ -102,7 +102,7 @@ def test_a_draining_shard_finishes_its_streams(harness):
 
 def test_a_stopping_router_finishes_its_streams_and_refuses_new_ones(harness):
     shard = harness.shard(script=[30])
-    router = harness.router(shard, drain_timeout_s=600)
+    router = harness.router(shard, drain_timeout=600)
     stream = open_stream(router)
     router.stop()
     wait_until(lambda: not router.healthy())
@@ -114,7 +114,7 @@ def test_a_stopping_router_finishes_its_streams_and_refuses_new_ones(harness):
 
 
 def test_the_drain_is_bounded(harness):
-    router = harness.router(harness.shard(script=[30]), drain_timeout_s=0.05)
+    router = harness.router(harness.shard(script=[30]), drain_timeout=0.05)
     stream = open_stream(router)
     router.stop()
     with pytest.raises(ShoalError, match="UNAVAILABLE: The router shut down before the output ended"):
