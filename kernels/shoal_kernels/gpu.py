@@ -7,6 +7,7 @@ from shoal_kernels.interface import AttentionBatch, AttentionShape, PlannedAtten
 from shoal_kernels.norm import gpu as norm
 from shoal_kernels.rope import gpu as rope
 from shoal_kernels.sampling import gpu as sampling
+from shoal_kernels.sequels import gpu as sequels
 from shoal_kernels.swiglu import gpu as activation
 
 
@@ -14,11 +15,13 @@ class GpuKernels:
     """Outside attention, an operation has one variant for each layer size, so any first step compiles it for good."""
 
     capturable_on_gpu = True
+    warm_up_token_counts: tuple[int, ...] = ()
 
     rms_norm = staticmethod(norm.rms_norm)
     add_rms_norm = staticmethod(norm.add_rms_norm)
     swiglu = staticmethod(activation.swiglu)
     rope_and_store = staticmethod(rope.rope_and_store)
+    find_sequels = staticmethod(sequels.find_sequels)
     sample = staticmethod(sampling.sample)
 
     def __init__(self) -> None:

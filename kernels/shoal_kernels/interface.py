@@ -164,6 +164,9 @@ class Kernels(Protocol):
     """Implemented twice: in plain PyTorch for any device, and in Triton and FlashInfer for NVIDIA GPUs."""
 
     capturable_on_gpu: bool  # False where operations read tensors on the host, which a CUDA graph cannot replay
+    # Operations on matrices have a variant for each class of token counts. A step with each of these counts, or with
+    # the most that a step can have where that is less, compiles them all.
+    warm_up_token_counts: tuple[int, ...]
 
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
         """Bounds the memory that the operations take beside their inputs and results. Touches no device."""
@@ -243,6 +246,14 @@ class Kernels(Protocol):
 
     def experts_workspace_bytes(self, experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype) -> int:
         """For `route` and `experts_mlp`."""
+
+    def find_sequels(self, tokens: Tensor, rows: Tensor, ends: Tensor, count: int) -> Tensor:
+        """Returns [requests, count] int32: indices in each history `tokens[rows[i], : ends[i] + 1]`, for n-gram drafts.
+
+        An index from 1 to `ends[i]` is a candidate if the tokens just before it equal the history's last ones. The
+        longest such match, counted up to 8, comes first, and the latest among equals. Each result holds a different
+        token from those before it, and `ends[i]` fills the rest.
+        """
 
     def sample(self, logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool = False) -> Tensor:
         """Draws one int32 token from each row of float32 `logits`, which it may overwrite.

@@ -10,11 +10,13 @@ from shoal_kernels.linear import plain as matmul
 from shoal_kernels.norm import plain as norm
 from shoal_kernels.rope import plain as rope
 from shoal_kernels.sampling import plain as sampling
+from shoal_kernels.sequels import plain as sequels
 from shoal_kernels.swiglu import plain as activation
 
 
 class PlainKernels:
     capturable_on_gpu = False
+    warm_up_token_counts: tuple[int, ...] = ()
 
     rms_norm = staticmethod(norm.rms_norm)
     add_rms_norm = staticmethod(norm.add_rms_norm)
@@ -26,6 +28,7 @@ class PlainKernels:
     linear = staticmethod(matmul.linear)
     route = staticmethod(experts.route)
     experts_mlp = staticmethod(experts.experts_mlp)
+    find_sequels = staticmethod(sequels.find_sequels)
     sample = staticmethod(sampling.sample)
     linear_workspace_bytes = staticmethod(matmul.workspace_bytes)
     experts_workspace_bytes = staticmethod(experts.workspace_bytes)

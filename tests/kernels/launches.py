@@ -63,6 +63,7 @@ def step(kernels, model, cache, batch, options=False):
     queries = kernels.rope_and_store(qkv, norm, empty(8, shape.head_dim, dtype=torch.float32), slots, slots, cache)
     kernels.plan_attention(batch, shape, cache)(queries, cache)
 
+    kernels.find_sequels(empty(4, 100, dtype=torch.int32), slots, slots, draws)
     wanted = one_draw_each("meta", draws)
     if options:
         wanted = replace(wanted, drafts=empty(draws, 1, dtype=torch.int32), allowed=empty(draws, 16, dtype=torch.int32))

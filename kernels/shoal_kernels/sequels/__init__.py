@@ -1,0 +1,1 @@
+"""Where a history's last tokens occurred before, for n-gram drafts."""
