@@ -7,7 +7,7 @@ from shoal_kernels.sequels.plain import LONGEST_MATCH
 
 BLOCK_TOKENS = 2048
 
-_INDEX_BITS = tl.constexpr(27)  # A candidate's merit is its match length, above its index.
+_INDICES = tl.constexpr(1 << 27)  # A merit is the match length times this, plus the index.
 
 
 def find_sequels(tokens: Tensor, rows: Tensor, ends: Tensor, count: int) -> Tensor:
@@ -39,8 +39,8 @@ def _find_sequels(tokens, tokens_stride, rows, ends, out, count, LONGEST: tl.con
                 wanted = tl.load(history + tl.maximum(end - behind, 0))
                 matching &= tl.load(history + index - 1 - behind, mask=matching, other=0) == wanted
                 length += matching.to(tl.int32)
-            merits = tl.maximum(merits, tl.where(length > 0, length << _INDEX_BITS | index, 0))
+            merits = tl.maximum(merits, tl.where(length > 0, length * _INDICES + index, 0))
         best = tl.max(merits)
-        tl.store(out + rank, tl.where(best > 0, best & ((1 << _INDEX_BITS) - 1), end))
+        tl.store(out + rank, tl.where(best > 0, best % _INDICES, end))
         last = tl.where(best > 0, end, 0)
         tl.debug_barrier()  # One thread stored what all of them read next.
