@@ -13,11 +13,13 @@ COMMANDS = {
     "serve": ("shoal_cli.serve", "Serve a model: this node's shards, and a router in front of them."),
     "shard": ("shoal_cli.shard", "Run this node's shards alone."),
     "router": ("shoal_cli.router", "Run a router alone."),
+    "plan": ("shoal_cli.plan", "Show how `serve` would spend memory with these flags; needs no weights and no GPU."),
+    "doctor": ("shoal_cli.doctor", "Run the start-up checks, and describe this machine for a bug report."),
     "chat": ("shoal_cli.chat", "Talk to a running server."),
     "status": ("shoal_cli.status", "Look at a running server."),
     "bench": ("shoal_cli.bench.command", "Load a running server and report its speed."),
 }
-_SHARD_PACKAGES = ("psutil", "safetensors", "torch")
+_SHARD_PACKAGES = ("psutil", "pynvml", "safetensors", "torch")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

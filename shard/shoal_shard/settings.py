@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
+from shoal_shard.memory.sizes import parse_free_memory
+
 
 @dataclass(frozen=True)
 class EngineSettings:
@@ -14,6 +16,9 @@ class EngineSettings:
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"], "`dummy` makes random weights from config.json alone."
     ] = "auto"
+    trust_remote_code: Annotated[
+        bool, "Accepted so that existing scripts work. Shoal never runs a checkpoint's code, with or without it."
+    ] = False
     device: Annotated[Literal["auto", "cpu", "cuda"], "`auto` takes a GPU where there is one."] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
@@ -37,12 +42,21 @@ class EngineSettings:
     ] = None
     dist_timeout: Annotated[float, "Seconds to wait for every node to arrive."] = 300
     ranks_per_gpu: Annotated[int, "Put this many ranks on each GPU. Slow; for testing NCCL on one card."] = 1
+    enable_p2p_check: Annotated[
+        bool, "If a test copy between two GPUs fails, carry on as with --disable-p2p. Without it, the start is refused."
+    ] = False
+    disable_p2p: Annotated[bool, "Make NCCL go through host memory, and skip the test copies between GPUs."] = False
 
     context_length: Annotated[
         int | None, "The most tokens in one request. Default: the model's, shortened if the pool is smaller."
     ] = None
     max_total_tokens: Annotated[int | None, "The most tokens in the KV pool. Default: what memory allows."] = None
     mem_fraction_static: Annotated[float, "The share of each rank's free memory that Shoal may use."] = 0.9
+    free_memory: Annotated[
+        str | None,
+        "The most that counts as free on a rank once its CUDA context exists: one size or one per rank, as in "
+        "33063MiB,43604MiB. `shoal plan` then plans for GPUs that are not here.",
+    ] = None
     max_running_requests: Annotated[
         int | None, "The most requests in one step. Default: 256 on a GPU, 32 on the CPU.", "--max-num-reqs"
     ] = None
@@ -120,6 +134,8 @@ class EngineSettings:
             )
         if self.nnodes > 1:
             self.meeting_point()
+        if self.free_memory is not None:
+            parse_free_memory(self.free_memory, self.ranks)
 
     @property
     def ranks(self) -> int:

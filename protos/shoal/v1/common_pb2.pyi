@@ -138,6 +138,7 @@ class ShardLoad(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     GRAPH_STEPS_FIELD_NUMBER: _builtins.int
     EAGER_STEPS_FIELD_NUMBER: _builtins.int
+    LATE_COMPILATIONS_FIELD_NUMBER: _builtins.int
     ACCEPTED_DRAFTS_FIELD_NUMBER: _builtins.int
     REJECTED_DRAFTS_FIELD_NUMBER: _builtins.int
     running_requests: _builtins.int
@@ -158,6 +159,8 @@ class ShardLoad(_message.Message):
     """Steps replayed from a captured graph, since the start."""
     eager_steps: _builtins.int
     """Steps run kernel by kernel, since the start."""
+    late_compilations: _builtins.int
+    """Kernels that the leader has compiled since it began to serve. Anything above 0 is a gap in warm-up."""
     accepted_drafts: _builtins.int
     """Draft tokens that became output, since the start."""
     rejected_drafts: _builtins.int
@@ -174,12 +177,13 @@ class ShardLoad(_message.Message):
         preemptions: _builtins.int = ...,
         graph_steps: _builtins.int = ...,
         eager_steps: _builtins.int = ...,
+        late_compilations: _builtins.int = ...,
         accepted_drafts: _builtins.int = ...,
         rejected_drafts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_drafts", b"accepted_drafts", "cached_pages", b"cached_pages", "eager_steps", b"eager_steps", "free_pages", b"free_pages", "graph_steps", b"graph_steps", "page_size", b"page_size", "preemptions", b"preemptions", "queued_requests", b"queued_requests", "rejected_drafts", b"rejected_drafts", "running_requests", b"running_requests", "total_pages", b"total_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_drafts", b"accepted_drafts", "cached_pages", b"cached_pages", "eager_steps", b"eager_steps", "free_pages", b"free_pages", "graph_steps", b"graph_steps", "late_compilations", b"late_compilations", "page_size", b"page_size", "preemptions", b"preemptions", "queued_requests", b"queued_requests", "rejected_drafts", b"rejected_drafts", "running_requests", b"running_requests", "total_pages", b"total_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,38 +1,34 @@
 """A rank's life, phase by phase."""
 
 import gc
-import logging
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import torch
 
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.launch_pb2 import RankEvent
-from shoal_kernels.select import select_kernels
-from shoal_shard.capacity import resolve_capacity
-from shoal_shard.checkpoint.config import ModelConfig, read_config
+from shoal_shard.checkpoint.config import read_config
 from shoal_shard.checkpoint.loader import load_dummy, load_weights
-from shoal_shard.checkpoint.locate import locate
+from shoal_shard.engine.compiling import CountingLeader, LateCompilations, attention_warm_up, use_kernel_cache
 from shoal_shard.engine.graphs import choose_capture
+from shoal_shard.engine.loading import fetch_weights, in_thread
 from shoal_shard.engine.loop import Leader, follow
 from shoal_shard.engine.reporter import Reporter
 from shoal_shard.engine.runner import Runner
 from shoal_shard.engine.warmup import warm_up
-from shoal_shard.layers.parts import Parts
 from shoal_shard.link import RankLink
+from shoal_shard.memory.footprint import choose_dtype, meta_parts
 from shoal_shard.memory.pages import PagePool
-from shoal_shard.memory.plan import Footprint, MemoryPlan, plan_memory
+from shoal_shard.memory.ranks import PeakMeter, agree_on_plan
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.steps import StepChannel
-from shoal_shard.parallel.world import World, choose_device, join_world
+from shoal_shard.parallel.world import World, choose_device
+from shoal_shard.preflight.findings import enforce
+from shoal_shard.preflight.rank import check_device, join_and_check
 from shoal_shard.scheduler.inbox import Inbox
-from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.scheduler.scheduler import Scheduler
 from shoal_shard.settings import EngineSettings
-
-log = logging.getLogger(__name__)
 
 
 def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
@@ -42,9 +38,15 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
     settings = EngineSettings.from_json(command.launch.settings_json)
     device = choose_device(settings, rank)
     reporter.placed(str(device))
-    world = join_world(settings, rank, device, command.launch)
+    use_kernel_cache()
+
+    reporter.enter("checking")
+    folder = Path(command.launch.folder)
+    enforce(check_device(settings, device, choose_dtype(settings, read_config(folder), on_gpu=device.type == "cuda")))
+    world, findings = join_and_check(settings, rank, device, command.launch)
+    enforce(findings, show_all=rank == settings.local_ranks[0])
     with torch.inference_mode():
-        engine = Engine(settings, Path(command.launch.folder), world, reporter)
+        engine = Engine(settings, folder, world, reporter)
         leader = engine.leader() if world.shard_hosts.rank == 0 else None
         if leader:
             link.send(RankEvent(model=engine.info))
@@ -64,39 +66,43 @@ class Engine:
     def __init__(self, settings: EngineSettings, folder: Path, world: World, reporter: Reporter) -> None:
         self._settings, self._world = settings, world
         device = world.device
+        on_gpu = device.type == "cuda"
         reporter.enter("planning")
         config = read_config(folder)
-        dtype = settings.dtype if settings.dtype != "auto" else config.dtype if device.type == "cuda" else "float32"
-        kernels = select_kernels(device, settings.plain_kernels)
-        parts = Parts(
-            kernels, world.layout, getattr(torch, dtype), device, settings.context_length or config.max_context
-        )
-        self.plan = plan = _plan(settings, config, parts, world)
+        meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu)
+        self.plan = plan = agree_on_plan(settings, config, meta, world)
+        meter = PeakMeter(device, alone=settings.ranks_per_gpu == 1) if on_gpu else None
         capacity = plan.capacity
         self.info = ModelInfo(
             name=settings.served_model_name or settings.model_path,
             model_path=settings.model_path,
             architecture=config.architecture,
-            dtype=dtype,
+            dtype=choose_dtype(settings, config, on_gpu=on_gpu),
             vocab_size=config.vocab_size,
             context_length=capacity.context_length,
             eos_token_ids=config.eos_token_ids,
         )
 
+        weights = None if settings.load_format == "dummy" else fetch_weights(settings, folder, reporter)
         reporter.enter("loading")
-        model = build_model(config, parts)
-        if settings.load_format == "dummy":
-            load_dummy(model)
+        model = build_model(config, replace(meta, device=device, context_length=capacity.context_length))
+        compiling = in_thread(attention_warm_up(model, meta.kernels, plan, device))
+        if weights:
+            load_weights(model, weights, reporter.loaded)
         else:
-            load_weights(model, locate(settings.model_path, weights=True, revision=settings.revision), reporter.loaded)
+            load_dummy(model)
         reporter.loaded(1, 1)
-        self.runner = Runner(model, kernels, capacity, config.vocab_size, plan.pages, device)
 
         reporter.enter("warm-up")
-        for shape in model.attention_shapes:
-            kernels.warm_up(shape, self.runner.kv[0], capacity.prefill_tokens)
+        compiling.result()
+        torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
+        self.runner = Runner(model, meta.kernels, capacity, config.vocab_size, plan.pages, device)
         capture = choose_capture(device, record_on_cpu=settings.record_cpu_graphs)
         self.slowest_step_s = warm_up(self.runner, capacity, capture, reporter.tick)
+        self.peak_bytes = meter.report(plan.ranks[world.rank].peak_bytes) if meter else None
+        self.late_compilations = LateCompilations()
+        if on_gpu and not settings.plain_kernels:
+            self.late_compilations.watch()
 
     def leader(self) -> Leader:
         settings, capacity = self._settings, self.plan.capacity
@@ -104,21 +110,5 @@ class Engine:
         scheduler = Scheduler(capacity, pool)
         inbox = Inbox(scheduler, self.info, capacity.running_requests + settings.max_queued_requests)
         peers = StepChannel(self._world.shard_hosts)
-        return Leader(inbox, scheduler, self.runner, peers, overlap=not settings.disable_overlap_schedule)
-
-
-def _plan(settings: EngineSettings, config: ModelConfig, parts: Parts, world: World) -> MemoryPlan:
-    on_gpu = world.device.type == "cuda"
-    capacity = resolve_capacity(settings, parts.context_length, on_gpu=on_gpu)
-    model = build_model(config, replace(parts, device=torch.device("meta")))
-    other_bytes = (
-        4 * RowLayout(capacity).size
-        + model.activation_bytes(capacity.step_tokens, capacity.step_tokens)
-        + 16 * capacity.running_requests * config.vocab_size
-    )
-    free_bytes = (
-        torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available // len(settings.local_ranks)
-    )
-    own = [*astuple(Footprint(model.weight_bytes, other_bytes, model.kv_shape.token_bytes)), free_bytes]
-    ranks = [(Footprint(*numbers[:-1]), numbers[-1]) for numbers in world.exchange(own)]
-    return plan_memory(settings, capacity, ranks, on_gpu=on_gpu)
+        overlap = not settings.disable_overlap_schedule
+        return CountingLeader(self.late_compilations, inbox, scheduler, self.runner, peers, overlap=overlap)

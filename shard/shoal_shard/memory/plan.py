@@ -1,13 +1,18 @@
 """Decides, before any weight is read, how each rank's memory is spent. Pure arithmetic."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
 
-from shoal_shard.capacity import Capacity
+from shoal_shard.capacity import Capacity, resolve_capacity
 from shoal_shard.errors import LaunchError
+from shoal_shard.memory.sizes import show_bytes
+from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.settings import EngineSettings
 
 CPU_POOL_BYTES = 2 * 2**30  # A host's memory is shared with everything else, so by default the pool stays modest.
+LEAST_CONTEXT = 256  # Memory that allows only a shorter context than this does not count as a fit.
+_INT32_VALUES = 2**31  # Slots of the pool and entries of the row table are addressed in int32.
 
 
 @dataclass(frozen=True)
@@ -15,30 +20,157 @@ class Footprint:
     """What one rank needs."""
 
     weight_bytes: int
-    other_bytes: int
+    draft_weight_bytes: int
+    buffer_bytes: int  # the row table, the logits and the padding's page
+    graph_bytes: int
+    activation_bytes: int  # the peak of the largest step, logits and log-probabilities included
+    workspace_bytes: int  # of kernels and libraries
+    slack_bytes: int  # what the allocator holds beyond what it hands out
     kv_token_bytes: int
+
+    @property
+    def fixed_bytes(self) -> int:
+        """Everything but the pool."""
+        return sum(astuple(self)) - self.kv_token_bytes
+
+
+@dataclass(frozen=True)
+class FreeMemory:
+    """What one rank has."""
+
+    device: str
+    free_bytes: int
+    runtime_bytes: int = 0  # the CUDA context and communication buffers, where they are still to come out of that
+    holders: str = ""  # who has the rest of the device, in words
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    need: Footprint
+    free: FreeMemory
+    budget_bytes: int
+    kv_bytes: int
+    shortfall_bytes: int  # against the smallest pool that would do
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.need.fixed_bytes + self.kv_bytes
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     capacity: Capacity
     pages: int
+    ranks: tuple[RankPlan, ...]
+    refusal: str | None
+    notes: tuple[str, ...]  # where the user gets less than they may expect
+
+    @property
+    def fits(self) -> bool:
+        return self.refusal is None
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.pages * self.capacity.page_size
+
+
+Measure = Callable[[Capacity], Sequence[Footprint]]
+
+
+def plan_launch(
+    settings: EngineSettings, max_context: int, measure: Measure, free: Sequence[FreeMemory], *, on_gpu: bool
+) -> MemoryPlan:
+    """Plans for the context that was asked for, or else for the longest of the model's that fits."""
+
+    def plan(context_length: int) -> MemoryPlan:
+        capacity = resolve_capacity(settings, context_length, on_gpu=on_gpu)
+        return plan_memory(settings, capacity, measure(capacity), free, on_gpu=on_gpu)
+
+    if (settings.context_length or 0) > max_context:
+        raise LaunchError(
+            f"--context-length {settings.context_length} is beyond the model's {max_context:,} tokens, past which its "
+            "positions are untrained and its output degrades. Lower it, or, if the model's authors give a "
+            "`rope_scaling` for longer contexts, add that to config.json."
+        )
+    whole = plan(settings.context_length or max_context)
+    if whole.fits or settings.context_length:
+        return whole
+    # A shorter context also shrinks the row table and the workspaces, so each length is planned afresh.
+    page = settings.page_size
+    least = max(min(LEAST_CONTEXT, settings.max_total_tokens or LEAST_CONTEXT) // page * page, page, 2)
+    lengths = range(least, max_context, page)
+    if not lengths:
+        return whole
+    first_too_long = bisect_left(lengths, True, key=lambda length: not plan(length).fits)
+    shorter = plan(lengths[max(first_too_long - 1, 0)])
+    note = (
+        f"The context is shortened from the model's {max_context:,} tokens to {shorter.capacity.context_length:,}, "
+        f"the longest that fits. --context-length {max_context} asks for all of it, or for what stands in the way."
+    )
+    return replace(shorter, notes=(note, *shorter.notes)) if shorter.fits else shorter
 
 
 def plan_memory(
-    settings: EngineSettings, capacity: Capacity, ranks: Sequence[tuple[Footprint, int]], *, on_gpu: bool
+    settings: EngineSettings,
+    capacity: Capacity,
+    needs: Sequence[Footprint],
+    free: Sequence[FreeMemory],
+    *,
+    on_gpu: bool,
 ) -> MemoryPlan:
-    """`ranks` holds each rank's footprint and free bytes. The tightest rank sizes the pool."""
-    tokens = min(
-        int(free_bytes * settings.mem_fraction_static - need.weight_bytes - need.other_bytes) // need.kv_token_bytes
-        for need, free_bytes in ranks
+    """The tightest rank sizes the pool, which must hold at least one request of the full context."""
+    page, least_pages = capacity.page_size, capacity.pages_for(capacity.context_length)
+    budgets = [int(max(has.free_bytes - has.runtime_bytes, 0) * settings.mem_fraction_static) for has in free]
+    affordable_pages = min(
+        max(budget - need.fixed_bytes, 0) // (need.kv_token_bytes * page)
+        for need, budget in zip(needs, budgets, strict=True)
     )
+    pages = min(affordable_pages, _wanted_pages(settings, capacity, needs, on_gpu), _INT32_VALUES // page - 1)
+    ranks = tuple(
+        RankPlan(
+            need,
+            has,
+            budget,
+            kv_bytes=pages * page * need.kv_token_bytes,
+            shortfall_bytes=max(need.fixed_bytes + least_pages * page * need.kv_token_bytes - budget, 0),
+        )
+        for need, has, budget in zip(needs, free, budgets, strict=True)
+    )
+    notes = []
+    if settings.max_total_tokens and pages < settings.max_total_tokens // page:
+        notes.append(f"--max-total-tokens {settings.max_total_tokens} cannot be met: memory allows {pages * page:,}.")
+    if on_gpu and settings.plain_kernels and not settings.disable_cuda_graph:
+        notes.append("Graphs are off, because --plain-kernels reads tensors on the host, which a CUDA graph cannot do.")
+    return MemoryPlan(capacity, pages, ranks, _refusal(capacity, pages, ranks), tuple(notes))
+
+
+def _wanted_pages(settings: EngineSettings, capacity: Capacity, needs: Sequence[Footprint], on_gpu: bool) -> int:
     if settings.max_total_tokens:
-        tokens = min(tokens, settings.max_total_tokens)
-    elif not on_gpu:
-        modest = CPU_POOL_BYTES // sum(need.kv_token_bytes for need, _ in ranks)
-        tokens = min(tokens, max(modest, settings.context_length or 0) + capacity.page_size - 1)
-    pages = min(tokens // capacity.page_size, capacity.running_requests * capacity.pages_for(capacity.context_length))
-    if pages < capacity.pages_for(settings.context_length or 2):
-        raise LaunchError(f"The KV pool would hold {max(tokens, 0)} tokens, which is too few.")
-    return MemoryPlan(replace(capacity, context_length=min(capacity.context_length, pages * capacity.page_size)), pages)
+        return settings.max_total_tokens // capacity.page_size
+    if on_gpu:
+        return _INT32_VALUES  # Pages that the running requests leave over are the prefix cache.
+    modest_tokens = CPU_POOL_BYTES // sum(need.kv_token_bytes for need in needs)
+    return min(
+        capacity.pages_for(max(modest_tokens, settings.context_length or LEAST_CONTEXT)),
+        capacity.running_requests * capacity.pages_for(capacity.context_length),
+    )
+
+
+def _refusal(capacity: Capacity, pages: int, ranks: Sequence[RankPlan]) -> str | None:
+    context = f"{capacity.context_length:,} tokens"
+    if (entries := RowLayout(capacity).size) >= _INT32_VALUES:
+        return (
+            f"{capacity.running_requests:,} running requests of {context} need a row table of {entries:,} entries, "
+            "and it must stay under 2^31."
+        )
+    worst = max(range(len(ranks)), key=lambda rank: ranks[rank].shortfall_bytes)
+    if shortfall_bytes := ranks[worst].shortfall_bytes:
+        return (
+            f"The model does not fit: rank {worst} is {show_bytes(shortfall_bytes)} short for a context of {context}."
+        )
+    if pages < capacity.pages_for(capacity.context_length):
+        return (
+            f"The pool is limited to {pages * capacity.page_size:,} tokens (--max-total-tokens, in whole pages of "
+            f"{capacity.page_size}), which is less than one context of {context}."
+        )
+    return None

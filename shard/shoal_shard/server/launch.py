@@ -3,21 +3,33 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import logging
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
-from shoal.v1.common_pb2 import SHARD_STATE_DRAINING, SHARD_STATE_FAILED, SHARD_STATE_SERVING, ShardState
+from shoal.v1.common_pb2 import (
+    SHARD_STATE_DRAINING,
+    SHARD_STATE_FAILED,
+    SHARD_STATE_SERVING,
+    SHARD_STATE_STARTING,
+    ShardState,
+)
 from shoal.v1.launch_pb2 import NodeMessage, RankCommand, RankEvent, RankLaunch, RankReport, Welcome
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.checkpoint.locate import locate, text_files
 from shoal_shard.errors import LaunchError
+from shoal_shard.parallel.split import split_heads
+from shoal_shard.preflight.node import preflight
 from shoal_shard.server.front import Front
 from shoal_shard.server.network import interface_of, internal_host, listen
 from shoal_shard.server.nodes import connect_nodes, introduce
+from shoal_shard.server.pod import PodExchange
 from shoal_shard.server.process import RankProcess
 from shoal_shard.server.progress import StartupProgress
 from shoal_shard.server.roster import Roster
@@ -30,148 +42,173 @@ _T = TypeVar("_T")
 
 
 class Launch:
-    def __init__(self, settings: EngineSettings, fronts: dict[int, Front]) -> None:
-        """`fronts` holds this node's endpoints by the rank of their shard's leader."""
-        self.served = False
+    def __init__(self, settings: EngineSettings, replica: int, fronts: dict[int, Front]) -> None:
+        """`fronts` holds this node's endpoints by their shard's number in the pod, which is 0 without a pod."""
+        self.serving_since: float | None = None
+        self.stopping_node: int | None = None  # the first that was told to stop
         self._settings = settings
+        self._replica = replica
         self._fronts = fronts
-        self._roster = Roster(settings.ranks, settings.watchdog_timeout, settings.startup_timeout)
+        self._roster = Roster(settings.ranks, settings.shard_ranks, settings.watchdog_timeout, settings.startup_timeout)
         self._nodes = connect_nodes(settings, self._hear_node)
+        self._exchange: PodExchange | None = None
         self._processes: dict[int, RankProcess] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._progress = StartupProgress()
         self._met = False
-        self._failure: str | None = None
-        self._drain_asked = False
+        self._failure_elsewhere: str | None = None
+        self._drain_deadline: float | None = None
 
     async def run(self, on_serving: Callable[[], None], stop: asyncio.Event) -> str | None:
-        """Returns why the launch failed, or None if it was asked to stop."""
+        """Returns why the launch failed as soon as that is known, or None if it was asked to stop. Then call `close`."""
+        await self._enter(SHARD_STATE_STARTING)
         try:
-            try:
-                failure = await self._start_and_watch(on_serving, stop)
-            except (LaunchError, OSError) as error:
-                failure = error.strerror if isinstance(error, OSError) and not error.filename else None
-                failure = failure or str(error)
-            self._progress.close()
-            if failure:
-                self._nodes.tell(NodeMessage(failure=failure))
-                log.error("%s", failure)
-                await self._enter(SHARD_STATE_FAILED, failure)
-            return failure
-        finally:
-            for task in self._tasks:
-                task.cancel()
-            for process in self._processes.values():
-                process.child.kill()
-            await asyncio.gather(self._nodes.close(), *(process.close() for process in self._processes.values()))
+            self._tasks.append(asyncio.create_task(self._prepare(await self._start())))
+            failure = await self._watch(on_serving, stop)
+        except (LaunchError, OSError) as error:
+            failure = (isinstance(error, OSError) and not error.filename and error.strerror) or str(error)
+        self._progress.close()
+        if failure:
+            self._nodes.tell(NodeMessage(failure=failure))
+            await self._enter(SHARD_STATE_FAILED, failure)
+        return failure
 
-    async def _start_and_watch(self, on_serving: Callable[[], None], stop: asyncio.Event) -> str | None:
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(self._nodes.close(), *(process.close() for process in self._processes.values()))
+        if self._exchange:
+            await self._exchange.stop()
+
+    async def _start(self) -> RankLaunch:
+        """Starts the ranks, which import torch while the model is looked up and the nodes meet."""
         settings = self._settings
         host = internal_host(settings)
+        name = settings.served_model_name or settings.model_path
+        welcome = Welcome(store_host=host, launch_id=uuid.uuid4().hex, model_name=name)
+        launch = RankLaunch(welcome=welcome, interface=interface_of(host), replica=self._replica)
+        if settings.node_rank == 0 and settings.pod_shards > 1:
+            self._exchange = PodExchange(host, settings.pod_shards, self._wake_pod)
+            await self._exchange.start()
+            launch.welcome.pod_service_address = self._exchange.address
         with contextlib.ExitStack() as stack:
-            launch = RankLaunch(settings_json=settings.to_json(), interface=interface_of(host))
-            if settings.ranks > 1 and settings.node_rank == 0:
+            if settings.node_rank == 0 and settings.ranks > 1:
                 store = stack.enter_context(listen(host))
-                launch.welcome.CopyFrom(Welcome(store_host=host, store_port=store.getsockname()[1]))
-                launch.store_fd = store.fileno()
-            # The ranks import torch while the model is looked up and the nodes meet.
+                launch.welcome.store_port, launch.store_fd = store.getsockname()[1], store.fileno()
             for rank in settings.local_ranks:
                 await self._spawn(rank, [launch.store_fd] if rank == 0 and launch.store_fd else [])
-        preparing = asyncio.create_task(self._prepare(launch))
-        self._tasks.append(preparing)
-        return await self._watch(preparing, on_serving, stop)
+        return launch
 
     async def _spawn(self, rank: int, inherited_fds: list[int]) -> None:
         process = self._processes[rank] = RankProcess(rank, inherited_fds)
         await process.connect()
         self._hear_rank(process.report)
-        self._tasks.append(asyncio.create_task(process.listen(partial(self._hear_event, rank))))
-        if rank in self._fronts:
-            self._fronts[rank].leader = process.send
+        shard, place = divmod(rank, self._settings.shard_ranks)
+        self._tasks.append(asyncio.create_task(process.listen(partial(self._hear_event, shard))))
+        if place == 0:
+            self._fronts[shard].leader = process.send
 
     async def _prepare(self, launch: RankLaunch) -> None:
         settings = self._settings
-        folder = await _in_background(partial(locate, settings.model_path, weights=False, revision=settings.revision))
-        read_config(folder)  # Refuses what it can without waiting for torch.
-        files = text_files(folder)
-        for front in self._fronts.values():
+        checked = await _in_background(partial(preflight, settings))
+        folder, files = await _in_background(partial(_find_model, settings))
+        addresses = [front.published_address for front in self._fronts.values() if front.leader]
+        welcome = await self._nodes.meet(introduce(settings, files["config.json"], addresses), launch.welcome)
+        for shard, front in self._fronts.items():
             front.model.files.update(files)
-        if settings.nnodes > 1:
-            log.info("Waiting for %d nodes to meet at %s", settings.nnodes, settings.dist_init_addr)
-        launch.welcome.CopyFrom(await self._nodes.meet(introduce(settings, files["config.json"]), launch.welcome))
+            front.model.launch_id = welcome.launch_id
+            if settings.pod_shards > 1:
+                front.model.pod_index = shard
+                front.model.pod_addresses.extend(welcome.shard_addresses)
+        launch.welcome.CopyFrom(welcome)
+        launch.settings_json = dataclasses.replace(checked, served_model_name=welcome.model_name).to_json()
         launch.folder, self._met = str(folder), True
         for process in self._processes.values():
-            self._hear_rank(process.report)
+            self._nodes.tell(NodeMessage(report=process.report))
             process.send(RankCommand(launch=launch))
 
-    async def _watch(
-        self, preparing: asyncio.Task[None], on_serving: Callable[[], None], stop: asyncio.Event
-    ) -> str | None:
-        drain_deadline: float | None = None
+    async def _watch(self, on_serving: Callable[[], None], stop: asyncio.Event) -> str | None:
         while True:
-            before = time.monotonic()
-            await asyncio.sleep(_WATCH_EVERY_S)
-            now = time.monotonic()
-            if now - before > 1 or not self._met:  # The meeting has a deadline of its own.
-                self._roster.excuse(now - before)
-            if preparing.done():
-                preparing.result()
-            self._look_at_ranks()
+            now = await self._look_again()
             if self._roster.finished:
                 return None
-            if failure := await self._diagnose(now):
-                return failure
-            if (stop.is_set() or self._drain_asked) and drain_deadline is None:
-                if not self.served:
-                    self._nodes.tell(
-                        NodeMessage(failure=f"Node {self._settings.node_rank} was stopped during start-up.")
-                    )
-                    return None
-                drain_deadline = now + self._settings.drain_timeout
-                await self._drain()
-            elif drain_deadline is not None and now > drain_deadline:
+            if stop.is_set() and self.stopping_node is None:
+                self.stopping_node = self._settings.node_rank
+                self._nodes.tell(NodeMessage(stopping_node=self.stopping_node))
+            if self.stopping_node is not None and not self._roster.ready:
+                return None if stop.is_set() else f"Node {self.stopping_node} was stopped during start-up."
+            if self._drain_deadline is not None and now > self._drain_deadline:
                 log.warning("Requests were still open after --drain-timeout %g s", self._settings.drain_timeout)
+                self._nodes.tell(NodeMessage(drain_expired=True))
                 return None
-            elif self._roster.ready and not self.served:
-                self.served = True
+            # The node that saw the cause has ended its ranks, and whatever ours say since then follows from that.
+            if failure := self._failure_elsewhere or await self._diagnose(now):
+                return failure
+            if self.stopping_node is not None:
+                await self._drain(now)
+            elif self._roster.ready and self.serving_since is None:
+                self.serving_since = now
                 await self._enter(SHARD_STATE_SERVING)
                 on_serving()
 
-    def _look_at_ranks(self) -> None:
+    async def _look_again(self) -> float:
+        """Waits a moment, brings the roster and the fronts up to date, and returns the time."""
+        before = time.monotonic()
+        await asyncio.sleep(_WATCH_EVERY_S)
+        now = time.monotonic()
+        # The ranks are not to blame if the supervisor was not running, and the meeting has a deadline of its own.
+        if now - before > 1 or not self._met:
+            self._roster.excuse(now - before)
+        for task in self._tasks:
+            if task.done():
+                task.result()
         for process in self._processes.values():
-            if not process.report.stopped and process.is_stopped():
-                process.report.stopped = True
+            if process.look():
                 self._hear_rank(process.report)
-        for front in self._fronts.values():
-            front.ranks = self._roster.statuses
+        if self._exchange:
+            self._roster.note_exchange(self._exchange.open, now)
+        for shard, front in self._fronts.items():
+            front.ranks = self._roster.statuses(shard)
             front.share_load()
-        if not self.served:
+        if self.serving_since is None and self._replica == 0:
             self._progress.show(self._roster.reports)
+        return now
 
     async def _diagnose(self, now: float) -> str | None:
-        verdict = self._roster.verdict(now)
-        if verdict is None:
-            return self._failure
-        process = self._processes.get(verdict.report.status.rank)
-        return verdict.describe(await process.current_stack() if process and verdict.stuck else "")
+        if (verdict := self._roster.verdict(now)) is None:
+            return None
+        settings, rank = self._settings, verdict.report.status.rank
+        shard = ""
+        if settings.dp > 1:
+            shard = f"replica {self._replica}" if settings.replicas > 1 else f"shard {rank // settings.shard_ranks}"
+        process = self._processes.get(rank)
+        return verdict.describe(shard, await process.current_stack() if process and verdict.stuck else "")
 
-    async def _drain(self) -> None:
-        log.info("Draining: open requests have %g s to finish", self._settings.drain_timeout)
-        self._nodes.tell(NodeMessage(drain=True))
-        await self._enter(SHARD_STATE_DRAINING)
-        for front in self._fronts.values():
-            if front.leader:
-                front.leader(RankCommand(drain=True))
+    async def _drain(self, now: float) -> None:
+        if self._drain_deadline is None:
+            self._drain_deadline = now + self._settings.drain_timeout
+            log.info("Draining: open requests have %g s to finish", self._settings.drain_timeout)
+            await self._enter(SHARD_STATE_DRAINING)
+            self._tell_leaders(RankCommand(drain=True))
 
     async def _enter(self, state: ShardState.ValueType, failure: str = "") -> None:
         for front in self._fronts.values():
             await front.enter(state, failure)
 
-    def _hear_event(self, rank: int, event: RankEvent) -> None:
+    def _tell_leaders(self, command: RankCommand) -> None:
+        for front in self._fronts.values():
+            if front.leader:
+                front.leader(command)
+
+    def _wake_pod(self, step_id: int) -> None:
+        self._nodes.tell(NodeMessage(wake=step_id))
+        self._tell_leaders(RankCommand(wake=step_id))
+
+    def _hear_event(self, shard: int, event: RankEvent) -> None:
         if event.HasField("report"):
             self._hear_rank(event.report)
         else:
-            self._fronts[rank].deliver(event)
+            self._fronts[shard].deliver(event)
 
     def _hear_rank(self, report: RankReport) -> None:
         self._roster.update(report, time.monotonic())
@@ -179,18 +216,33 @@ class Launch:
             self._nodes.tell(NodeMessage(report=report))
 
     def _hear_node(self, message: NodeMessage) -> None:
-        if message.HasField("report"):
-            self._roster.update(message.report, time.monotonic())
-        self._drain_asked |= message.drain
-        self._failure = self._failure or message.failure or None
+        match message.WhichOneof("kind"):
+            case "wake":
+                self._tell_leaders(RankCommand(wake=message.wake))
+            case "report":
+                self._roster.update(message.report, time.monotonic())
+            case "failure":
+                self._failure_elsewhere = self._failure_elsewhere or message.failure
+            case "stopping_node" if self.stopping_node is None:
+                self.stopping_node = message.stopping_node
+            case "drain_expired":
+                self._drain_deadline = 0
+
+
+def _find_model(settings: EngineSettings) -> tuple[Path, dict[str, bytes]]:
+    """The model's folder and text files. Refuses what it can without waiting for torch."""
+    folder = locate(settings.model_path, weights=False, revision=settings.revision)
+    config = read_config(folder)
+    split_heads(config.heads, config.kv_heads, settings.shard_ranks)
+    return folder, text_files(folder)
 
 
 def _in_background(work: Callable[[], _T]) -> asyncio.Future[_T]:
     """As `asyncio.to_thread`, but a download that hangs does not keep the process from exiting."""
     result: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
 
     def run() -> None:
-        result.set_running_or_notify_cancel()
         try:
             result.set_result(work())
         except Exception as error:

@@ -1,0 +1,104 @@
+"""`shoal plan`."""
+
+import json
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+from typing import Annotated
+
+from rich.console import Console
+from rich.text import Text
+
+from shoal_cli.terminal import printable, warn
+from shoal_router.settings import RouterSettings
+from shoal_shard.checkpoint.config import read_config
+from shoal_shard.checkpoint.locate import locate
+from shoal_shard.errors import LaunchError
+from shoal_shard.memory.explain import describe_pool, describe_rank, describe_remedies, shares
+from shoal_shard.memory.free import foresee_free_memory
+from shoal_shard.memory.plan import MemoryPlan, RankPlan
+from shoal_shard.memory.remedies import Remedy
+from shoal_shard.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Output:
+    json: Annotated[bool, "Print the plan as JSON."] = False
+
+
+SETTINGS = (EngineSettings, RouterSettings, Output)
+FIXED = {"shard": ("127.0.0.1:1",)}  # The router's flags are taken so that a `serve` line works as it is.
+
+_BAR_CELLS = 60
+_MARKS = {
+    "weights": ("W", "blue"),
+    "draft": ("D", "magenta"),
+    "KV": ("K", "green"),
+    "graphs": ("G", "cyan"),
+    "activations": ("A", "yellow"),
+    "buffers": ("B", "white"),
+}
+
+
+def run(settings: EngineSettings, _: RouterSettings, output: Output) -> int:
+    try:
+        plan, remedies = make_plan(settings)
+    except LaunchError as error:
+        warn(f"shoal plan: {error}")
+        if output.json:
+            print(json.dumps({"fits": False, "kv_tokens": 0, "ranks": [], "refusal": str(error)}))
+        return 1
+    if output.json:
+        print(json.dumps(_as_json(plan, remedies), indent=2))
+    else:
+        _draw(plan, remedies)
+    return 0 if plan.fits else 1
+
+
+def make_plan(settings: EngineSettings) -> tuple[MemoryPlan, list[Remedy]]:
+    config = read_config(locate(settings.model_path, weights=False, revision=settings.revision))
+    free, on_gpu = foresee_free_memory(settings)
+    from shoal_shard.memory.planner import Planner  # It imports torch, which --help and a mistake need not wait for.
+
+    planner = Planner(config, on_gpu=on_gpu)
+    plan = planner.plan(settings, free)
+    return plan, planner.remedies(settings, plan)
+
+
+def _as_json(plan: MemoryPlan, remedies: list[Remedy]) -> dict[str, object]:
+    ranks = [
+        asdict(rank.free)
+        | asdict(rank.need)
+        | {name: getattr(rank, name) for name in ("budget_bytes", "kv_bytes", "peak_bytes", "shortfall_bytes")}
+        for rank in plan.ranks
+    ]
+    return {
+        "fits": plan.fits,
+        "kv_tokens": plan.kv_tokens,
+        "context_length": plan.capacity.context_length,
+        "ranks": ranks,
+        "notes": plan.notes,
+        "refusal": plan.refusal,
+        "remedies": [asdict(remedy) for remedy in remedies],
+    }
+
+
+def _draw(plan: MemoryPlan, remedies: list[Remedy]) -> None:
+    console = Console(soft_wrap=True)
+    full_bytes = max(max(rank.free.free_bytes, rank.peak_bytes) for rank in plan.ranks)
+    for index, rank in enumerate(plan.ranks):
+        heading, *details = map(printable, describe_rank(index, rank))
+        console.print(Text(heading), _bar(rank, full_bytes), *map(Text, details), sep="\n")
+    verdict = [describe_pool(plan)] if plan.fits else [str(plan.refusal), *describe_remedies(remedies)]
+    console.print(Text("\n".join(["", *plan.notes, *verdict])))
+
+
+def _bar(rank: RankPlan, full_bytes: int) -> Text:
+    """All ranks are drawn to one scale. The bracket closes where the free memory ends."""
+    sizes = shares(rank)
+    cells = Text()
+    for name, end_bytes in zip(sizes, accumulate(sizes.values()), strict=True):
+        mark, colour = _MARKS[name]
+        cells.append(mark * (round(_BAR_CELLS * end_bytes / full_bytes) - len(cells)), colour)
+    free_cells = round(_BAR_CELLS * rank.free.free_bytes / full_bytes)
+    cells.append("." * (free_cells - len(cells)), "dim")
+    return Text.assemble("  [", cells[:free_cells], "]", (cells.plain[free_cells:], "red"))

@@ -1,0 +1,55 @@
+"""Gets a model's weights onto its device."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from shoal_shard.checkpoint.locate import locate
+from shoal_shard.engine.reporter import Reporter
+from shoal_shard.settings import EngineSettings
+
+_LOOK_EVERY_S = 0.5
+_T = TypeVar("_T")
+
+
+def in_thread(work: Callable[[], _T]) -> Future[_T]:
+    """Unlike an executor's, this thread does not hold up a rank that has failed meanwhile."""
+    future: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def fetch_weights(settings: EngineSettings, folder: Path, reporter: Reporter) -> Path:
+    """The folder with the weights in it. `folder` is where config.json was found."""
+    find = partial(locate, settings.model_path, weights=True, revision=settings.revision)
+    if os.path.isdir(os.path.expanduser(settings.model_path)):  # noqa: PTH111, PTH112 (as `locate` decides it)
+        return find()
+    reporter.enter("downloading")
+    # A node's ranks share one download, which the hub's locks give to any of them, so each watches the disk.
+    download, seen_bytes = in_thread(find), 0
+    while wait([download], _LOOK_EVERY_S).not_done:
+        if (stored_bytes := _stored_bytes(folder.parents[1])) != seen_bytes:
+            seen_bytes = stored_bytes
+            reporter.tick()
+    return download.result()
+
+
+def _stored_bytes(repository: Path) -> int:
+    """Counts blocks, because a download may give a file its full length before filling it."""
+    blocks = 0
+    for path in repository.rglob("*"):
+        with suppress(OSError):  # A finished file is renamed.
+            blocks += path.lstat().st_blocks
+    return 512 * blocks

@@ -1,0 +1,118 @@
+"""What one rank needs, read off its model on the meta device. The steps sized here are those of `engine/runner.py`."""
+
+from dataclasses import replace
+
+import torch
+
+from shoal.limits import MAX_TOP_LOGPROBS
+from shoal_kernels.interface import WorkLimits
+from shoal_kernels.select import select_kernels
+from shoal_shard.capacity import Capacity
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.engine.scores import SCORED_AT_ONCE
+from shoal_shard.layers.parts import Parts
+from shoal_shard.memory.plan import Footprint
+from shoal_shard.models.registry import build_model
+from shoal_shard.parallel.group import Group, Layout
+from shoal_shard.scheduler.rows import RowLayout
+from shoal_shard.settings import EngineSettings
+
+# Allowances for what CUDA takes outside any tensor. A start on a GPU logs how the plan compares with the truth.
+_LIBRARY_BYTES = 256 * 2**20  # cuBLAS's workspaces, and kernels that are loaded on first use
+_GRAPH_BYTES, _GRAPH_LAYER_BYTES = 2 * 2**20, 128 * 2**10  # the driver's copy of one batch size's graphs
+_SEGMENT_BYTES = 2 * 2**20  # PyTorch rounds large blocks up to this
+_OPEN_SEGMENTS_BYTES = 64 * 2**20  # and packs smaller ones into segments that are partly empty
+
+_TOKEN_INDEX_BYTES = 64  # each token's row, position, slot and id, and the temporaries that derive them
+_TELLING_LAYERS = 4  # enough to meet every kind of layer
+
+
+def choose_dtype(settings: EngineSettings, config: ModelConfig, *, on_gpu: bool) -> str:
+    return settings.dtype if settings.dtype != "auto" else config.dtype if on_gpu else "float32"
+
+
+def meta_parts(settings: EngineSettings, config: ModelConfig, layout: Layout, *, on_gpu: bool) -> Parts:
+    kernels = select_kernels(torch.device("cuda" if on_gpu else "cpu"), settings.plain_kernels)
+    dtype = getattr(torch, choose_dtype(settings, config, on_gpu=on_gpu))
+    context_length = min(settings.context_length or config.max_context, config.max_context)
+    return Parts(kernels, layout, dtype, torch.device("meta"), context_length)
+
+
+class RankSizer:
+    """Sizes one rank for any capacity up to the context of `parts`."""
+
+    def __init__(self, config: ModelConfig, parts: Parts, *, on_gpu: bool) -> None:
+        self._config, self._parts, self._on_gpu = config, parts, on_gpu
+        self._model = build_model(config, parts)
+        self._weight_bytes = self._model.weight_bytes
+        sizes = [parameter.nbytes for parameter in self._model.parameters()]
+        self._rounding_bytes = sum(-size % _SEGMENT_BYTES for size in sizes if size > _SEGMENT_BYTES // 2)
+
+    def footprint(self, capacity: Capacity) -> Footprint:
+        rows, table_entries = capacity.running_requests, RowLayout(capacity).size
+        kv_token_bytes = self._model.kv_shape.token_bytes
+        # With a cached prefix, one step can admit every row at full length: an index, in two widths, and a value.
+        upload_bytes = 16 * table_entries
+        activation_bytes = upload_bytes + max(
+            self._forward_bytes(capacity.step_tokens, rows), self._scoring_bytes(capacity)
+        )
+        workspace_bytes = self._workspace_bytes(capacity, capacity.step_tokens, rows)
+        # Blocks that one stage frees do not always suit the next.
+        slack_bytes = activation_bytes // 2
+        if self._on_gpu:
+            workspace_bytes += _LIBRARY_BYTES
+            slack_bytes += self._rounding_bytes + _OPEN_SEGMENTS_BYTES
+        return Footprint(
+            weight_bytes=self._weight_bytes,
+            draft_weight_bytes=0,
+            buffer_bytes=4 * (table_entries + rows * (self._config.vocab_size + 2))
+            + capacity.page_size * kv_token_bytes,
+            graph_bytes=self._graph_bytes(capacity) if self._on_gpu and capacity.buckets else 0,
+            activation_bytes=activation_bytes,
+            workspace_bytes=workspace_bytes,
+            slack_bytes=slack_bytes,
+            kv_token_bytes=kv_token_bytes,
+        )
+
+    def _hidden_bytes(self, tokens: int) -> int:
+        return tokens * self._config.hidden_size * self._parts.dtype.itemsize
+
+    def _forward_bytes(self, tokens: int, rows: int) -> int:
+        head_bytes = self._hidden_bytes(tokens + rows) + self._model.logits_bytes(rows)
+        layout = self._parts.layout
+        layer_bytes = self._model.activation_bytes(tokens, tokens * (layout.pod.size // layout.shard.size))
+        return tokens * _TOKEN_INDEX_BYTES + max(layer_bytes, head_bytes)
+
+    def _scoring_bytes(self, capacity: Capacity) -> int:
+        """The hidden states stay alive while a piece of a prompt, and then every row, gets its log-probabilities."""
+        tokens, piece = capacity.step_tokens, min(SCORED_AT_ONCE, capacity.prefill_tokens)
+        row_bytes = 2 * 4 * self._config.vocab_size  # a float32 copy of the logits, and their log-softmax
+        prompt_bytes = self._hidden_bytes(piece) + self._model.logits_bytes(piece) + piece * row_bytes
+        score_bytes = 3 * 4 * (1 + 2 * MAX_TOP_LOGPROBS)  # as found, as rows, and joined
+        held_bytes = self._hidden_bytes(tokens) + tokens * (_TOKEN_INDEX_BYTES + score_bytes)
+        return held_bytes + max(prompt_bytes, capacity.running_requests * row_bytes)
+
+    def _workspace_bytes(self, capacity: Capacity, tokens: int, rows: int) -> int:
+        limits = WorkLimits(self._parts.dtype, capacity.context_length, tokens, rows, rows, self._config.vocab_size)
+        return sum(self._parts.kernels.workspace_bytes(shape, limits) for shape in self._model.attention_shapes)
+
+    def _graph_bytes(self, capacity: Capacity) -> int:
+        """The graphs share one private pool, which the largest of them sizes."""
+        rows = capacity.buckets[-1]
+        pool_bytes = self._forward_bytes(rows, rows) + self._workspace_bytes(capacity, rows, rows)
+        return pool_bytes + len(capacity.buckets) * (_GRAPH_BYTES + self._config.layers * _GRAPH_LAYER_BYTES)
+
+
+def size_ranks(settings: EngineSettings, config: ModelConfig, *, on_gpu: bool) -> list[RankSizer]:
+    """A sizer for every rank. Ranks whose first layers have the same shapes share one, which saves building each."""
+    first_layers = replace(config, layers=min(config.layers, _TELLING_LAYERS))
+    by_split: dict[tuple[torch.Size, ...], RankSizer] = {}
+    sizers = []
+    for rank in range(settings.ranks):
+        layout = Layout(Group(rank % settings.shard_ranks, settings.shard_ranks), Group(rank, settings.tp))
+        parts = meta_parts(settings, config, layout, on_gpu=on_gpu)
+        shapes = tuple(parameter.shape for parameter in build_model(first_layers, parts).parameters())
+        if shapes not in by_split:
+            by_split[shapes] = RankSizer(config, parts, on_gpu=on_gpu)
+        sizers.append(by_split[shapes])
+    return sizers

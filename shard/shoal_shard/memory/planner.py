@@ -1,0 +1,33 @@
+"""Plans every rank of a launch from one process, which needs neither the weights nor the devices."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shoal_shard.capacity import Capacity
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.memory.footprint import RankSizer, size_ranks
+from shoal_shard.memory.plan import Footprint, FreeMemory, MemoryPlan, plan_launch
+from shoal_shard.memory.remedies import Remedy, find_remedies
+from shoal_shard.settings import EngineSettings
+
+
+class Planner:
+    def __init__(self, config: ModelConfig, *, on_gpu: bool) -> None:
+        self._config, self._on_gpu = config, on_gpu
+        self._sizers: dict[EngineSettings, list[RankSizer]] = {}
+
+    def plan(self, settings: EngineSettings, free: Sequence[FreeMemory]) -> MemoryPlan:
+        # Remedies mostly turn settings that do not shape the model, which is then built only once.
+        shaping = replace(settings, max_running_requests=None, chunked_prefill_size=None, mem_fraction_static=1)
+        if shaping not in self._sizers:
+            self._sizers[shaping] = size_ranks(shaping, self._config, on_gpu=self._on_gpu)
+        sizers = self._sizers[shaping]
+
+        def measure(capacity: Capacity) -> list[Footprint]:
+            distinct = {sizer: sizer.footprint(capacity) for sizer in set(sizers)}
+            return [distinct[sizer] for sizer in sizers]
+
+        return plan_launch(settings, self._config.max_context, measure, free, on_gpu=self._on_gpu)
+
+    def remedies(self, settings: EngineSettings, plan: MemoryPlan) -> list[Remedy]:
+        return [] if plan.fits else find_remedies(settings, plan, self.plan, on_gpu=self._on_gpu)

@@ -1,0 +1,102 @@
+"""The plan as running ranks make it: each measures itself, they exchange numbers, and all reach one verdict."""
+
+import json
+import logging
+import os
+from dataclasses import astuple, replace
+
+import torch
+
+from shoal_shard.capacity import Capacity
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.errors import LaunchError
+from shoal_shard.layers.parts import Parts
+from shoal_shard.memory.explain import describe_pool, describe_rank, describe_refusal
+from shoal_shard.memory.footprint import RankSizer
+from shoal_shard.memory.free import ranks_on_gpu
+from shoal_shard.memory.host import host_free_bytes
+from shoal_shard.memory.nvml import describe_holders, read_driver
+from shoal_shard.memory.plan import Footprint, FreeMemory, MemoryPlan, plan_launch
+from shoal_shard.memory.planner import Planner
+from shoal_shard.memory.sizes import parse_free_memory, show_bytes
+from shoal_shard.parallel.world import World
+from shoal_shard.settings import EngineSettings
+
+log = logging.getLogger(__name__)
+
+
+def agree_on_plan(settings: EngineSettings, config: ModelConfig, meta: Parts, world: World) -> MemoryPlan:
+    """Every rank must call this. Raises LaunchError on all of them if the launch does not fit."""
+    on_gpu = world.device.type == "cuda"
+    sizer = RankSizer(config, meta, on_gpu=on_gpu)
+    # No rank looks at memory until all have their contexts and communicators.
+    pids = [pid for (pid,) in world.exchange([os.getpid()])]
+    free = _exchange_free(world, _measure_free(settings, world, [pids[rank] for rank in settings.local_ranks]))
+
+    def measure(capacity: Capacity) -> list[Footprint]:
+        return [Footprint(*numbers) for numbers in world.exchange(list(astuple(sizer.footprint(capacity))))]
+
+    plan = plan_launch(settings, config.max_context, measure, free, on_gpu=on_gpu)
+    if not plan.fits:
+        raise LaunchError(describe_refusal(plan, Planner(config, on_gpu=on_gpu).remedies(settings, plan)))
+    log.info("%s", "\n".join(describe_rank(world.rank, plan.ranks[world.rank])))
+    if world.rank == settings.local_ranks[0]:
+        log.info("%s", describe_pool(plan))
+        for note in plan.notes:
+            log.warning("%s", note)
+    return plan
+
+
+def _measure_free(settings: EngineSettings, world: World, local_pids: list[int]) -> FreeMemory:
+    if world.device.type == "cuda":
+        free = _free_on_gpu(world.device, ranks_on_gpu(settings, world.device.index or 0), local_pids)
+    else:
+        free = FreeMemory("the CPU", host_free_bytes() // len(local_pids))
+    if settings.free_memory:
+        cap_bytes = parse_free_memory(settings.free_memory, settings.ranks)[world.rank]
+        if cap_bytes < free.free_bytes:
+            return replace(free, device=f"{free.device}, capped by --free-memory", free_bytes=cap_bytes)
+    return free
+
+
+def _free_on_gpu(device: torch.device, sharers: int, local_pids: list[int]) -> FreeMemory:
+    properties = torch.cuda.get_device_properties(device)
+    free_bytes, holders = torch.cuda.mem_get_info(device)[0], ""
+    driver = read_driver()
+    # CUDA and NVML number cards differently, but agree on UUIDs. Under MIG, only CUDA knows the slice.
+    for gpu in driver.gpus if driver else ():
+        if gpu.uuid == f"GPU-{properties.uuid}" and gpu.free_bytes is not None:
+            free_bytes, holders = min(free_bytes, gpu.free_bytes), describe_holders(gpu, local_pids)
+    return FreeMemory(f"{device}, {properties.name}", free_bytes // sharers, holders=holders)
+
+
+def _exchange_free(world: World, own: FreeMemory) -> list[FreeMemory]:
+    text = json.dumps(astuple(own)).encode()
+    longest = max(length for (length,) in world.exchange([len(text)]))
+    return [FreeMemory(*json.loads(bytes(codes))) for codes in world.exchange(list(text.ljust(longest)))]
+
+
+class PeakMeter:
+    """The most of its GPU that this rank has taken since the meter was made."""
+
+    def __init__(self, device: torch.device, *, alone: bool) -> None:
+        """What PyTorch does not allocate shows only in the card's total, so it counts for a rank that is `alone`."""
+        self._device, self._alone = device, alone
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        self._reserved_bytes = torch.cuda.memory_reserved(device)
+        self._unseen_bytes = self._outside_torch_bytes()
+
+    def report(self, planned_bytes: int) -> int:
+        """Logs the peak beside the plan, and returns it."""
+        peak_bytes: int = torch.cuda.max_memory_reserved(self._device) - self._reserved_bytes
+        if self._alone:
+            peak_bytes += max(self._outside_torch_bytes() - self._unseen_bytes, 0)
+        log.info("Peak memory: planned %s, measured %s", show_bytes(planned_bytes), show_bytes(peak_bytes))
+        if peak_bytes > planned_bytes:
+            log.warning("That is above the plan. Unless another process grew meanwhile, lower --mem-fraction-static.")
+        return peak_bytes
+
+    def _outside_torch_bytes(self) -> int:
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self._device)
+        return int(total_bytes - free_bytes - torch.cuda.memory_reserved(self._device))

@@ -1,0 +1,109 @@
+"""Changes to a launch that does not fit, each one planned before it is offered."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shoal_shard.errors import LaunchError
+from shoal_shard.memory.plan import LEAST_CONTEXT, FreeMemory, MemoryPlan
+from shoal_shard.settings import EngineSettings
+
+Change = dict[str, Any]  # settings by name
+Replan = Callable[[EngineSettings, Sequence[FreeMemory]], MemoryPlan]
+
+_GPUS_PER_NODE = 8
+_MOST_RANKS = 64
+
+
+@dataclass(frozen=True)
+class Remedy:
+    flags: str
+    context_length: int
+    kv_tokens: int
+    added_ranks: int
+
+
+def _halves(value: int, least: int) -> Iterator[int]:
+    """The powers of two below `value`, downwards."""
+    return (2**power for power in reversed(range((value - 1).bit_length())) if 2**power >= least)
+
+
+def _shorter_context(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
+    return [{"context_length": length} for length in _halves(plan.capacity.context_length, LEAST_CONTEXT)]
+
+
+def _smaller_chunk(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
+    return [{"chunked_prefill_size": tokens} for tokens in _halves(plan.capacity.prefill_tokens, 128)]
+
+
+def _fewer_requests(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
+    counts = _halves(plan.capacity.running_requests * settings.pod_shards, settings.pod_shards)
+    return [{"max_running_requests": count} for count in counts]
+
+
+def _no_graphs(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
+    return [{"disable_cuda_graph": True}] if plan.ranks[0].need.graph_bytes else []
+
+
+def _higher_fraction(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
+    return [{"mem_fraction_static": share} for share in (0.9, 0.95, 0.98) if share > settings.mem_fraction_static]
+
+
+def _larger_pool(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
+    tokens = plan.capacity.pages_for(plan.capacity.context_length) * settings.page_size
+    return [{"max_total_tokens": tokens}] if (settings.max_total_tokens or tokens) < tokens else []
+
+
+def _narrower_dtype(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
+    return [{"dtype": "bfloat16"}] if settings.dtype in ("auto", "float32") else []
+
+
+# Each lists the values of one knob, mildest first. A new way to save memory is one more entry.
+_KNOBS = (_larger_pool, _shorter_context, _smaller_chunk, _fewer_requests, _no_graphs, _higher_fraction)
+_LOSSY_KNOBS = (_narrower_dtype,)  # These change the output, so they are offered alone and never in a bundle.
+
+
+def _more_gpus(settings: EngineSettings) -> Iterator[Change]:
+    per_node = max(len(settings.local_ranks), _GPUS_PER_NODE)
+    tp = settings.tp
+    while (tp := 2 * tp) <= _MOST_RANKS:
+        nodes = settings.nnodes
+        while tp > nodes * per_node:
+            nodes *= 2
+        yield {"tp": tp} | ({"nnodes": nodes} if nodes > settings.nnodes else {})
+
+
+def find_remedies(settings: EngineSettings, plan: MemoryPlan, replan: Replan, *, on_gpu: bool) -> list[Remedy]:
+    """For each knob, the mildest change that fits. Where none does alone, the mildest turn of all of them."""
+
+    def first_fit(changes: Sequence[Change]) -> list[Remedy]:
+        remedies = (_attempt(settings, change, plan, replan) for change in changes)
+        return next(([remedy] for remedy in remedies if remedy), [])
+
+    ladders = [ladder for knob in _KNOBS if (ladder := knob(settings, plan))]
+    remedies = [remedy for ladder in ladders for remedy in first_fit(ladder)]
+    if ladders and not remedies:
+        bundles = [
+            {name: value for ladder in ladders for name, value in ladder[min(turn, len(ladder) - 1)].items()}
+            for turn in range(max(map(len, ladders)))
+        ]
+        remedies = first_fit(bundles)
+    for knob in _LOSSY_KNOBS:
+        remedies += first_fit(knob(settings, plan))
+    # On the CPU, more ranks would only share the same memory.
+    return remedies + first_fit(list(_more_gpus(settings))) if on_gpu else remedies
+
+
+def _attempt(settings: EngineSettings, change: Change, plan: MemoryPlan, replan: Replan) -> Remedy | None:
+    free = [rank.free for rank in plan.ranks]
+    # The free memory is passed in, and the address plays no part in a plan; both need only be valid.
+    try:
+        changed = replace(settings, **change, free_memory=None, dist_init_addr="node0:1")
+        added_ranks = changed.ranks - settings.ranks
+        attempt = replan(changed, free + [min(free, key=lambda has: has.free_bytes)] * added_ranks)
+    except (ValueError, LaunchError):  # Another flag forbids it, or the model cannot be split that way.
+        return None
+    flags = " ".join(
+        f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}" for name, value in change.items()
+    )
+    return Remedy(flags, attempt.capacity.context_length, attempt.kv_tokens, added_ranks) if attempt.fits else None

@@ -1,0 +1,32 @@
+"""Sizes in bytes, as people write and read them."""
+
+import re
+from fractions import Fraction
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)", re.ASCII | re.IGNORECASE)
+
+
+def parse_free_memory(text: str, ranks: int) -> tuple[int, ...]:
+    """The bytes of each rank, from one size or one per rank. Raises ValueError."""
+    sizes = tuple(_parse_size(part.strip()) for part in text.split(","))
+    if len(sizes) not in (1, ranks):
+        raise ValueError(f"--free-memory has {len(sizes)} values; give one, or one for each of the {ranks} ranks")
+    return sizes * (ranks // len(sizes))
+
+
+def _parse_size(text: str) -> int:
+    if not (match := _SIZE.fullmatch(text)):
+        raise ValueError(f"--free-memory takes sizes with a unit, such as 33063MiB or 24GB, got {text!r}")
+    number, prefix, suffix = match[1], (match[2] or " ").lower(), (match[3] or "").lower()
+    base: int = 1000 if suffix == "b" else 1024  # A lone letter is binary, as it is for Docker.
+    size_bytes = int(Fraction(number) * base ** " kmgt".index(prefix))
+    if not 0 < size_bytes < 2**60:
+        raise ValueError(f"--free-memory must be above 0 and below an exbibyte, got {text!r}")
+    return size_bytes
+
+
+def show_bytes(size_bytes: int) -> str:
+    for unit, power, digits in (("GiB", 30, 2), ("MiB", 20, 1), ("KiB", 10, 1)):
+        if size_bytes >= 2**power:
+            return f"{size_bytes / 2**power:,.{digits}f} {unit}"
+    return f"{size_bytes} B"

@@ -1,0 +1,1 @@
+"""The checks that run before every start, and as `shoal doctor`."""

@@ -1,0 +1,114 @@
+"""The checks of a host that need no torch: pure functions of its facts."""
+
+from collections.abc import Iterator
+
+from shoal_shard.memory.sizes import show_bytes
+from shoal_shard.preflight.facts import HostFacts, TorchBuild
+from shoal_shard.preflight.findings import Finding, Level
+from shoal_shard.settings import EngineSettings
+
+_LEAST_DRIVER = {12: 525, 13: 580}  # by major version of CUDA; any minor version runs on these
+_WHEELS = {12: "cu126", 13: "cu130"}
+_SHM_RANK_BYTES = 128 * 2**20
+_SPARE_FILES = 512  # for checkpoints, libraries and the ranks' sockets
+
+
+def uses_gpu(facts: HostFacts, settings: EngineSettings) -> bool:
+    has_cuda = bool(facts.torch and facts.torch.cuda and facts.gpus)
+    return settings.device == "cuda" or (settings.device == "auto" and has_cuda)
+
+
+def check_host(facts: HostFacts, settings: EngineSettings) -> list[Finding]:
+    on_gpu = uses_gpu(facts, settings)
+    compiles = on_gpu and not settings.plain_kernels
+    findings = [_python(facts, compiles), _open_files(facts, settings)]
+    if facts.torch and settings.device != "cpu":
+        findings.append(_driver(facts, facts.torch, required=settings.device == "cuda"))
+    if compiles:
+        findings += _compilers(facts)
+    if on_gpu and len(settings.local_ranks) > 1:
+        findings.append(_shared_memory(facts, len(settings.local_ranks)))
+    return findings
+
+
+def _python(facts: HostFacts, compiles: bool) -> Finding:
+    if facts.python_is_final:
+        return Finding("Python", "ok", f"{facts.python}.")
+    return Finding(
+        "Python",
+        "error" if compiles else "warning",
+        f"{facts.python} is a pre-release, on which native extensions such as Triton's compiler can crash.",
+        "Install a final release, as with `uv python install 3.12`." + compiles * " --plain-kernels avoids Triton.",
+    )
+
+
+def _driver(facts: HostFacts, torch: TorchBuild, required: bool) -> Finding:
+    driver = facts.driver
+    if driver is None or not driver.gpus:
+        if not required:
+            return Finding("Driver", "ok", "NVML finds no NVIDIA GPU.")
+        # CUDA can work where NVML does not, so the ranks have the last word.
+        remedy = "Check that nvidia-smi works, and that a container has --gpus all. --device cpu needs no GPU."
+        return Finding("Driver", "warning" if torch.cuda else "error", "NVML finds no NVIDIA GPU.", remedy)
+    has = f"Driver {driver.version} supports CUDA {driver.cuda[0]}.{driver.cuda[1]}"
+    level: Level = "error" if required or (torch.cuda and facts.gpus) else "warning"
+    if torch.cuda and torch.cuda[0] <= driver.cuda[0]:
+        return Finding("Driver", "ok", f"{has}, and runs torch's CUDA {torch.cuda[0]}.{torch.cuda[1]}.")
+    remedies = []
+    major = min(driver.cuda[0], max(_WHEELS))
+    # The CUDA 12.6 builds have no kernels for Blackwell.
+    if major in _WHEELS and (major > 12 or all(gpu.capability < (10, 0) for gpu in driver.gpus)):
+        remedies.append(
+            f"run `pip install --force-reinstall torch=={torch.version.partition('+')[0]} "
+            f"--index-url https://download.pytorch.org/whl/{_WHEELS[major]}`"
+        )
+    if torch.cuda or not remedies:
+        needed = torch.cuda[0] if torch.cuda else max(_WHEELS)
+        remedies.append(f"update the driver to {_LEAST_DRIVER.get(needed, f'one for CUDA {needed}')} or later")
+    built = f"needs CUDA {torch.cuda[0]}" if torch.cuda else "is built without CUDA"
+    remedy = f"To use the GPUs, {', or '.join(remedies)}. --device cpu goes without them."
+    return Finding("Driver", level, f"{has}, but torch {torch.version} {built}.", remedy)
+
+
+def _compilers(facts: HostFacts) -> Iterator[Finding]:
+    way_out = "--plain-kernels compiles nothing."
+    if not facts.c_compiler:
+        remedy = f"Install gcc (`apt install gcc`) or set CC. {way_out}"
+        yield Finding("Compiler", "error", "Triton needs a C compiler, and there is none.", remedy)
+    elif not facts.python_headers:
+        remedy = f"Install this Python's headers (`apt install python3-dev`). {way_out}"
+        yield Finding("Compiler", "error", "Triton needs Python.h, and it is missing.", remedy)
+    else:
+        yield Finding("Compiler", "ok", f"Triton will use {facts.c_compiler}.")
+    if facts.flashinfer and not facts.nvcc:
+        fact = "There is no nvcc, so unless FlashInfer's modules are prebuilt, attention uses Triton alone."
+        yield Finding("FlashInfer", "warning", fact, "Install the CUDA toolkit, or set CUDA_HOME.")
+    if facts.cache_writable:
+        yield Finding("Kernel cache", "ok", f"{facts.cache}.")
+    else:
+        remedy = "Set XDG_CACHE_HOME, or TRITON_CACHE_DIR if you use it, to a folder that can."
+        yield Finding("Kernel cache", "error", f"{facts.cache} cannot be written.", remedy)
+
+
+def _shared_memory(facts: HostFacts, ranks: int) -> Finding:
+    fact = f"/dev/shm has {show_bytes(facts.shm_free_bytes)} free"
+    if facts.shm_free_bytes >= ranks * _SHM_RANK_BYTES:
+        return Finding("Shared memory", "ok", f"{fact}.")
+    return Finding(
+        "Shared memory",
+        "warning",
+        f"{fact}, and NCCL may need {show_bytes(ranks * _SHM_RANK_BYTES)} for {ranks} ranks.",
+        "Start the container with --shm-size 8g or --ipc host; on Kubernetes, mount a memory-backed emptyDir there.",
+    )
+
+
+def _open_files(facts: HostFacts, settings: EngineSettings) -> Finding:
+    wanted = _SPARE_FILES + min(settings.max_queued_requests, 4096 - _SPARE_FILES)
+    if facts.open_files >= wanted:
+        return Finding("Open files", "ok", f"The limit is {facts.open_files:,}.")
+    return Finding(
+        "Open files",
+        "warning",
+        f"The limit is {facts.open_files:,}, and each client's connection takes one.",
+        "Raise it with `ulimit -n 65536`, Docker's --ulimit nofile=65536 or systemd's LimitNOFILE.",
+    )

@@ -1,0 +1,111 @@
+"""A node's preflight, from a process without torch. Checks that need torch, or that may hang, run in probes."""
+
+import json
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from shoal.v1.launch_pb2 import RankLaunch, Welcome
+from shoal_shard.preflight.devices import check_peer_copies
+from shoal_shard.preflight.facts import HostFacts, gather_host_facts
+from shoal_shard.preflight.findings import Finding, enforce
+from shoal_shard.preflight.host import check_host, uses_gpu
+from shoal_shard.server.child import Child, describe_exit
+from shoal_shard.settings import EngineSettings
+
+PROBE_TIMEOUT_S = 120
+_PROBE = "shoal_shard.preflight.probe"
+
+
+def preflight(settings: EngineSettings) -> EngineSettings:
+    """Raises LaunchError, or returns the settings that this node's ranks should start with."""
+    findings, settings = check_node(gather_host_facts(), settings)
+    enforce(findings)
+    return settings
+
+
+def check_node(facts: HostFacts, settings: EngineSettings) -> tuple[list[Finding], EngineSettings]:
+    findings = check_host(facts, settings)
+    gpus = -(-len(settings.local_ranks) // settings.ranks_per_gpu)
+    sound = all(finding.level != "error" for finding in findings)
+    if sound and facts.torch and gpus > 1 and uses_gpu(facts, settings) and not settings.disable_p2p:
+        # A probe can be killed if a copy hangs, and its contexts on every card go away with it.
+        with _Probes() as probes:
+            probes.start(["peers", str(gpus)])
+            try:
+                ((copied, failures),) = probes.results()
+            except ChildProcessError as error:
+                copied, failures = 0, [f"the process that tried them {error}"]
+        findings.append(check_peer_copies(copied, failures, fall_back=settings.enable_p2p_check))
+        settings = replace(settings, disable_p2p=bool(failures))
+    return findings, settings
+
+
+def check_port(host: str, port: int, flag: str) -> Finding:
+    """For `shoal doctor`. A start needs no such check, since it binds its ports before anything loads."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host.strip("[]"), port), family=family).close()
+    except (OSError, UnicodeError, TypeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        remedy = f"Stop what listens there (`ss -ltnp` names it), or change {flag} or the host."
+        return Finding("Port", "error", f"{flag} {port} cannot be bound on {host}: {cause}.", remedy)
+    return Finding("Port", "ok", f"{flag} {port} is free on {host}.")
+
+
+def check_ranks(settings: EngineSettings, dtype: str) -> list[Finding]:
+    """Starts this node's ranks without a model, and has them run the checks of a real start."""
+    from shoal_shard.server.network import interface_of, listen  # It needs psutil, which a router may lack.
+
+    alone = replace(settings, tp=len(settings.local_ranks), nnodes=1, node_rank=0, free_memory=None)
+    findings: list[Finding] = []
+    with listen("127.0.0.1") as store, _Probes() as probes:
+        launch = RankLaunch(
+            settings_json=alone.to_json(),
+            welcome=Welcome(store_host="127.0.0.1", store_port=store.getsockname()[1]),
+            store_fd=store.fileno(),
+            interface=interface_of("127.0.0.1"),
+        )
+        for rank in range(alone.ranks):
+            probes.start(["rank", str(rank), dtype, launch.SerializeToString().hex()], [store.fileno()] * (rank == 0))
+        try:
+            for result in probes.results():
+                findings += [Finding(*fields) for fields in result]
+                if any(finding.level == "error" for finding in findings):
+                    break  # Its peers would wait for it in vain.
+        except ChildProcessError as error:
+            remedy = "See its output above. NCCL_DEBUG=INFO shows more, and --disable-p2p rules out peer access."
+            findings.append(Finding("Ranks", "error", f"A rank {error}.", remedy))
+    return list(dict.fromkeys(findings))
+
+
+class _Probes(ExitStack):
+    """Probe processes, which end with the `with` block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._running: dict[Child, Any] = {}
+
+    def start(self, arguments: Sequence[str], fds: Sequence[int] = ()) -> None:
+        result = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        child = Child(_PROBE, [str(result.fileno()), *arguments], [result.fileno(), *fds])
+        self.callback(child.reap, 10)
+        self._running[child] = result
+
+    def results(self) -> Iterator[Any]:
+        """Each one's answer as it ends. Raises ChildProcessError for one that dies or is late."""
+        deadline = time.monotonic() + PROBE_TIMEOUT_S
+        while self._running:
+            if time.monotonic() > deadline:
+                raise ChildProcessError(f"had not finished after {PROBE_TIMEOUT_S} s")
+            time.sleep(0.05)
+            for child in [child for child in self._running if child.process.poll() is not None]:
+                if child.process.returncode:
+                    raise ChildProcessError(describe_exit(child.process.returncode))
+                result = self._running.pop(child)
+                result.seek(0)
+                yield json.load(result)

@@ -1,0 +1,66 @@
+"""A short-lived process that runs one check with torch: `python -m shoal_shard.preflight.probe RESULT_FD KIND ...`."""
+
+import faulthandler
+import json
+import os
+import sys
+from dataclasses import astuple
+from itertools import permutations
+
+import torch
+
+from shoal.v1.launch_pb2 import RankLaunch
+from shoal_shard.errors import LaunchError
+from shoal_shard.parallel.world import choose_device
+from shoal_shard.preflight.findings import Finding
+from shoal_shard.preflight.rank import check_device, join_and_check
+from shoal_shard.settings import EngineSettings
+
+
+def copy_between_peers(gpus: int) -> tuple[int, list[str]]:
+    """How many direct copies were tried, and those that went wrong."""
+    visible = range(min(gpus, torch.cuda.device_count()))
+    pairs = [pair for pair in permutations(visible, 2) if torch.cuda.can_device_access_peer(*pair)]
+    failures = []
+    for number, (source, target) in enumerate(pairs):
+        sent = torch.arange(2**18, dtype=torch.int32) + number  # No copy can pass on what an earlier one left.
+        try:
+            if not torch.equal(sent.to(f"cuda:{source}").to(f"cuda:{target}").cpu(), sent):
+                failures.append(f"cuda:{source} to cuda:{target} changed the data")
+        except RuntimeError as error:
+            failures.append(f"cuda:{source} to cuda:{target} raised {str(error).partition(chr(10))[0]}")
+    return len(pairs), failures
+
+
+def _act_as_rank(rank: int, dtype: str, launch: RankLaunch) -> list[Finding]:
+    settings = EngineSettings.from_json(launch.settings_json)
+    try:
+        device = choose_device(settings, rank)
+    except LaunchError as error:
+        fact, _, remedy = str(error).partition(". ")
+        return [Finding("GPU", "error", f"{fact}.", remedy or "Check the flags.")]
+    findings = check_device(settings, device, dtype)
+    if any(finding.level == "error" for finding in findings):
+        return findings
+    world, link_findings = join_and_check(settings, rank, device, launch)
+    world.exchange([0])  # A rank that left early would break a collective that its peers are still in.
+    own = Finding("torch", "ok", f"{torch.__version__} starts on {device}.")
+    return [own, *findings, *(each for each in link_findings if rank == 0 or each.level != "ok")]
+
+
+def main(result_fd: str, kind: str, *arguments: str) -> None:
+    faulthandler.enable()
+    result: object
+    if kind == "peers":
+        result = copy_between_peers(int(arguments[0]))
+    else:
+        rank, dtype, launch = arguments
+        result = [
+            astuple(each) for each in _act_as_rank(int(rank), dtype, RankLaunch.FromString(bytes.fromhex(launch)))
+        ]
+    os.write(int(result_fd), json.dumps(result).encode())
+    os._exit(0)  # Tearing down a process group can hang.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,69 @@
+"""The checks that a rank runs on its device and with its peers."""
+
+import os
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from shoal.v1.launch_pb2 import RankLaunch
+from shoal_shard.parallel.group import Group
+from shoal_shard.parallel.world import World, join_world
+from shoal_shard.preflight.devices import AllReduce, Card, check_all_reduce, check_card, nccl_transports
+from shoal_shard.preflight.findings import Finding
+from shoal_shard.settings import EngineSettings
+
+_ELEMENTS = 2**20
+
+
+def check_device(settings: EngineSettings, device: torch.device, dtype: str) -> list[Finding]:
+    if device.type != "cuda":
+        return []
+    name = f"{device} ({torch.cuda.get_device_name(device)})"
+    card = Card(name, torch.cuda.get_device_capability(device), tuple(torch.cuda.get_arch_list()))
+    return [check_card(card, dtype, plain_kernels=settings.plain_kernels)]
+
+
+def join_and_check(
+    settings: EngineSettings, rank: int, device: torch.device, launch: RankLaunch
+) -> tuple[World, list[Finding]]:
+    """Joins the other ranks, and proves the link to them."""
+    if settings.disable_p2p:
+        os.environ["NCCL_P2P_DISABLE"] = "1"
+    # NCCL tells which transport it chose only in its log. A file without a name leaves nothing behind.
+    with tempfile.TemporaryFile("w+", errors="replace") as nccl_log:
+        wants_own_log = "NCCL_DEBUG_FILE" in os.environ or os.environ.get("NCCL_DEBUG", "VERSION").upper() != "VERSION"
+        if device.type == "cuda" and settings.ranks > 1 and not wants_own_log:
+            path = f"/proc/self/fd/{nccl_log.fileno()}"
+            os.environ |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": path}
+        world = join_world(settings, rank, device, launch)
+        group = world.layout.pod
+        if group.size == 1:
+            return world, []
+        duration_s, wrong_elements = time_all_reduce(group, device)
+        transports = nccl_transports(nccl_log.read()) if device.type == "cuda" else ("gloo",)
+    result = AllReduce(group.size, 4 * _ELEMENTS, duration_s, wrong_elements, transports)
+    return world, [check_all_reduce(result, nodes=settings.nnodes, infiniband=_active_infiniband())]
+
+
+def time_all_reduce(group: Group, device: torch.device) -> tuple[float, int]:
+    """The seconds that one took, and how many sums were wrong. Small whole numbers add up exactly in float32."""
+    pattern = (torch.arange(_ELEMENTS, device=device) % 251 + 1).float()
+    expected = pattern * (group.size * (group.size + 1) // 2)
+    # NCCL connects each algorithm when it is first used, and its buffers must exist before free memory is read.
+    group.all_gather(pattern[: _ELEMENTS // group.size])
+    wrong_elements = int((group.all_reduce(pattern * (group.rank + 1)) != expected).sum())
+    start = time.perf_counter()
+    wrong_again = int((group.all_reduce(pattern * (group.rank + 1)) != expected).sum())
+    return time.perf_counter() - start, max(wrong_elements, wrong_again)
+
+
+def _active_infiniband() -> list[str]:
+    adapters = set()
+    for state in Path("/sys/class/infiniband").glob("*/ports/*/state"):
+        with suppress(OSError):
+            if state.read_text().split()[-1:] == ["ACTIVE"]:
+                adapters.add(state.parents[2].name)
+    return sorted(adapters)
