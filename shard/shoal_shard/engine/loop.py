@@ -5,6 +5,7 @@ from functools import partial
 
 from shoal.v1.common_pb2 import ShardLoad, StepMetadata
 from shoal.v1.launch_pb2 import RankEvent
+from shoal_shard.engine.compiling import LateCompilations
 from shoal_shard.engine.runner import Runner
 from shoal_shard.engine.transfer import PendingOutcome
 from shoal_shard.link import RankLink
@@ -23,13 +24,14 @@ _COMMANDS_PER_STEP = 256  # A flood of messages must not keep the running reques
 
 class Leader:
     def __init__(
-        self, inbox: Inbox, scheduler: Scheduler, runner: Runner, peers: StepChannel, exchange: Exchange, overlap: bool
+        self, inbox: Inbox, scheduler: Scheduler, runner: Runner, peers: StepChannel, exchange: Exchange, late: LateCompilations, overlap: bool
     ) -> None:
         self.inbox = inbox
         self._scheduler = scheduler
         self._runner = runner
         self._peers = peers
         self._exchange = exchange
+        self._late = late
         self._overlap = overlap
         self._unread: tuple[Scheduled, PendingOutcome] | None = None
         self._agreed: Sequence[StepMetadata] = ()
@@ -125,6 +127,7 @@ class Leader:
         load.queued_requests = self.inbox.open_requests - len(scheduler.running)
         load.total_pages, load.page_size = pool.total_pages, pool.page_size
         load.free_pages, load.cached_pages = pool.free_pages, pool.cached_pages
+        load.late_compilations = self._late.count
         load.preemptions = scheduler.preemptions
         load.graph_steps, load.eager_steps = self._graph_steps, self._eager_steps
         load.accepted_drafts, load.rejected_drafts = scheduler.accepted_drafts, scheduler.rejected_drafts

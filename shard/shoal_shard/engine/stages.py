@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal_kernels.interface import Draws, Kernels
+from shoal_kernels.interface import Draws
 from shoal_shard.capacity import Capacity
+from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.engine.builder import StepInputs, build_step, place_tokens, place_trees, slots_of
 from shoal_shard.engine.scores import SCORED_AT_ONCE, score_rows
 from shoal_shard.engine.table import RowTable
+from shoal_shard.layers.parts import Parts
 from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.scheduler.rows import PADDING_ROW
 from shoal_shard.speculation.drafter import Drafter
@@ -31,20 +33,20 @@ class Stages:
     """A draw is one row of logits: each decode has one for each of its tokens, and each chunk has one."""
 
     def __init__(
-        self, model: CausalLM, kernels: Kernels, capacity: Capacity, table: RowTable, kv: Tensor, drafter: Drafter | None
+        self, model: CausalLM, config: ModelConfig, parts: Parts, capacity: Capacity, table: RowTable, kv: Tensor, drafter: Drafter | None
     ) -> None:
         self.table = table
         self._model = model
-        self._kernels = kernels
+        self._kernels = parts.kernels
         self._kv = kv
         self._drafter = drafter
         drafts, rows, device = capacity.drafts, capacity.running_requests, kv.device
         self._branching = drafts is not None and drafts.topk > 1
-        self.logits = torch.zeros(capacity.draws, model.vocab_size, dtype=torch.float32, device=device)
+        self.logits = torch.zeros(capacity.draws, config.vocab_size, dtype=torch.float32, device=device)
         self.drawn = torch.zeros(capacity.draws, dtype=torch.int32, device=device)
         # By request, the draws that became its new tokens, counted from its first draw and padded with -1.
         self.kept = torch.zeros(rows, capacity.most_new_tokens, dtype=torch.int64, device=device)
-        self._hidden = torch.zeros(capacity.step_tokens if drafts else 0, model.hidden_size, dtype=model.dtype, device=device)
+        self._hidden = torch.zeros(capacity.step_tokens if drafts else 0, config.hidden_size, dtype=parts.dtype, device=device)
         self._paths = fixed_paths(drafts).to(device).repeat(rows, 1, 1) if drafts else self.kept.new_empty(rows, 1, 0)
 
     def draft(self, rows: Tensor, counts: tuple[int, ...], max_kv_length: int) -> None:

@@ -2,35 +2,47 @@
 
 import gc
 import logging
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import torch
 
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.launch_pb2 import RankEvent
-from shoal_kernels.select import select_kernels
-from shoal_shard.capacity import resolve_capacity
 from shoal_shard.checkpoint.config import ModelConfig, read_config
-from shoal_shard.checkpoint.loader import load_dummy, load_weights
-from shoal_shard.checkpoint.locate import locate
+from shoal_shard.checkpoint.locate import text_files
+from shoal_shard.engine.compiling import LateCompilations, attention_warm_up, use_kernel_cache
 from shoal_shard.engine.graphs import choose_capture
+from shoal_shard.engine.loading import fetch_weights, fill_weights, in_thread
 from shoal_shard.engine.loop import Leader, follow
 from shoal_shard.engine.reporter import Reporter
 from shoal_shard.engine.runner import Runner
+from shoal_shard.engine.stages import Stages, empty_pool
+from shoal_shard.engine.table import RowTable
 from shoal_shard.engine.warmup import warm_up
 from shoal_shard.layers.parts import Parts
 from shoal_shard.link import RankLink
+from shoal_shard.memory.footprint import choose_dtype, meta_parts
 from shoal_shard.memory.pages import PagePool
-from shoal_shard.memory.plan import Footprint, MemoryPlan, plan_memory
+from shoal_shard.memory.plan import MemoryPlan
+from shoal_shard.memory.ranks import PeakMeter, agree_on_plan
+from shoal_shard.models.causal_lm import CausalLM
+from shoal_shard.models.nextn import NextN
 from shoal_shard.models.registry import build_model
+from shoal_shard.parallel.pod import Exchange, PodExchange, alone
 from shoal_shard.parallel.steps import StepChannel
-from shoal_shard.parallel.world import World, choose_device, join_world
+from shoal_shard.parallel.world import World, choose_device
+from shoal_shard.preflight.findings import enforce
+from shoal_shard.preflight.rank import check_device, join_and_check
+from shoal_shard.scheduler.grammar import Grammars
 from shoal_shard.scheduler.inbox import Inbox
 from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.scheduler.scheduler import Scheduler
 from shoal_shard.settings import EngineSettings
+from shoal_shard.speculation.checkpoint import find_draft
+from shoal_shard.speculation.drafter import Drafter
+from shoal_shard.speculation.lookup import LookupDrafter
+from shoal_shard.speculation.model import ModelDrafter
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +51,23 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
     reporter.enter("meeting")
     command = link.receive(None)  # The supervisor keeps the deadline.
     assert command is not None
-    settings = EngineSettings.from_json(command.launch.settings_json)
-    device = choose_device(settings, rank)
+    launch, settings = command.launch, EngineSettings.from_json(command.launch.settings_json)
+    device = choose_device(settings, rank, launch.replica)
     reporter.placed(str(device))
-    world = join_world(settings, rank, device, command.launch)
+    use_kernel_cache()
+    if settings.enable_torch_compile and rank == 0:
+        log.info("--enable-torch-compile changes nothing: what it would fuse is already fused, and runs in graphs.")
+
+    reporter.enter("checking")
+    folder = Path(launch.folder)
+    enforce(check_device(settings, device, choose_dtype(settings, read_config(folder), on_gpu=device.type == "cuda")))
+    world, findings = join_and_check(settings, rank, device, launch)
+    enforce(findings, show_all=rank == settings.local_ranks[0])
     with torch.inference_mode():
-        engine = Engine(settings, Path(command.launch.folder), world, reporter)
-        leader = engine.leader() if world.shard_hosts.rank == 0 else None
-        if leader:
+        engine = Engine(settings, folder, world, reporter)
+        leader = None
+        if world.shard_hosts.rank == 0:
+            leader = engine.leader(PodExchange(launch.welcome.pod_service_address) if settings.pod_shards > 1 else alone)
             link.send(RankEvent(model=engine.info))
         # What start-up made is here to stay, and walking it in a full collection would stall a step for 100 ms.
         gc.collect()
@@ -59,66 +80,73 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
 
 
 class Engine:
-    """One rank's model and pool: planned, loaded and proven."""
+    """One rank's models and pools: planned, loaded and proven."""
 
     def __init__(self, settings: EngineSettings, folder: Path, world: World, reporter: Reporter) -> None:
-        self._settings, self._world = settings, world
+        self._settings, self._folder, self._world = settings, folder, world
         device = world.device
+        on_gpu = device.type == "cuda"
         reporter.enter("planning")
         config = read_config(folder)
-        dtype = settings.dtype if settings.dtype != "auto" else config.dtype if device.type == "cuda" else "float32"
-        kernels = select_kernels(device, settings.plain_kernels)
-        parts = Parts(
-            kernels, world.layout, getattr(torch, dtype), device, settings.context_length or config.max_context
-        )
-        self.plan = plan = _plan(settings, config, parts, world)
+        draft = find_draft(settings, folder, config)
+        meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu)
+        self.plan = plan = agree_on_plan(settings, config, draft, meta, world)
+        meter = PeakMeter(device, alone=settings.ranks_per_gpu == 1) if on_gpu else None
         capacity = plan.capacity
         self.info = ModelInfo(
             name=settings.served_model_name or settings.model_path,
             model_path=settings.model_path,
             architecture=config.architecture,
-            dtype=dtype,
+            dtype=choose_dtype(settings, config, on_gpu=on_gpu),
             vocab_size=config.vocab_size,
             context_length=capacity.context_length,
             eos_token_ids=config.eos_token_ids,
         )
 
+        sources = [(settings.model_path, settings.revision, folder)]
+        sources += [(draft.model_path, draft.revision, draft.folder)] if draft else []
+        folders = None if settings.load_format == "dummy" else [fetch_weights(*each, reporter) for each in sources]
         reporter.enter("loading")
-        model = build_model(config, parts)
-        if settings.load_format == "dummy":
-            load_dummy(model)
-        else:
-            load_weights(model, locate(settings.model_path, weights=True, revision=settings.revision), reporter.loaded)
-        reporter.loaded(1, 1)
-        self.runner = Runner(model, kernels, capacity, config.vocab_size, plan.pages, device)
+        parts = replace(meta, device=device, context_length=capacity.row_length)
+        target = build_model(config, parts)
+        draft_model = draft.build(parts, target) if draft else None
+        models = [target, draft_model] if draft_model else [target]
+        compiling = in_thread(attention_warm_up(models, parts.kernels, plan, device))
+        fill_weights(models, folders, reporter)
 
         reporter.enter("warm-up")
-        for shape in model.attention_shapes:
-            kernels.warm_up(shape, self.runner.kv[0], capacity.prefill_tokens)
+        compiling.result()
+        torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
+        stages = _assemble(target, draft_model, config, parts, plan)
+        self.runner = Runner(stages, capacity, world.rank // settings.shard_ranks, settings.pod_shards)
         capture = choose_capture(device, record_on_cpu=settings.record_cpu_graphs)
-        self.slowest_step_s = warm_up(self.runner, capacity, capture, reporter.tick)
+        self.slowest_step_s = warm_up(self.runner, parts.kernels.warm_up_token_counts, capture, reporter.tick)
+        self.peak_bytes = meter.report(plan.ranks[world.rank].peak_bytes) if meter else None
+        self.late_compilations = LateCompilations()
+        if on_gpu and not settings.plain_kernels:
+            self.late_compilations.watch()
 
-    def leader(self) -> Leader:
+    def leader(self, exchange: Exchange) -> Leader:
         settings, capacity = self._settings, self.plan.capacity
-        pool = PagePool(self.plan.pages, capacity.page_size, caching=not settings.disable_radix_cache)
-        scheduler = Scheduler(capacity, pool)
-        inbox = Inbox(scheduler, self.info, capacity.running_requests + settings.max_queued_requests)
-        peers = StepChannel(self._world.shard_hosts)
-        return Leader(inbox, scheduler, self.runner, peers, overlap=not settings.disable_overlap_schedule)
+        lookahead = capacity.drafts.lookahead if capacity.drafts else 0
+        pool = PagePool(self.plan.pages, capacity.page_size, caching=not settings.disable_radix_cache, lookahead=lookahead)
+        rows = settings.shard_requests(self.runner.shard) or capacity.running_requests
+        scheduler = Scheduler(capacity, pool, rows)
+        grammars = Grammars(text_files(self._folder).get("tokenizer.json"), self.info)
+        inbox = Inbox(scheduler, self.info, grammars, rows + settings.max_queued_requests)
+        peers, overlap = StepChannel(self._world.shard_hosts), not settings.disable_overlap_schedule
+        return Leader(inbox, scheduler, self.runner, peers, exchange, self.late_compilations, overlap)
 
 
-def _plan(settings: EngineSettings, config: ModelConfig, parts: Parts, world: World) -> MemoryPlan:
-    on_gpu = world.device.type == "cuda"
-    capacity = resolve_capacity(settings, parts.context_length, on_gpu=on_gpu)
-    model = build_model(config, replace(parts, device=torch.device("meta")))
-    other_bytes = (
-        4 * RowLayout(capacity).size
-        + model.activation_bytes(capacity.step_tokens, capacity.step_tokens)
-        + 16 * capacity.running_requests * config.vocab_size
-    )
-    free_bytes = (
-        torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available // len(settings.local_ranks)
-    )
-    own = [*astuple(Footprint(model.weight_bytes, other_bytes, model.kv_shape.token_bytes)), free_bytes]
-    ranks = [(Footprint(*numbers[:-1]), numbers[-1]) for numbers in world.exchange(own)]
-    return plan_memory(settings, capacity, ranks, on_gpu=on_gpu)
+def _assemble(target: CausalLM, draft: CausalLM | NextN | None, config: ModelConfig, parts: Parts, plan: MemoryPlan) -> Stages:
+    """Allocates the pools and the static buffers."""
+    capacity = plan.capacity
+    table = RowTable(RowLayout(capacity), parts.device)
+    drafter: Drafter | None = None
+    if capacity.drafts and draft:
+        draft_kv = empty_pool(draft.kv_shape, plan.pages, capacity.page_size, parts.device)
+        drafter = ModelDrafter(draft, config, parts, capacity.drafts, table, draft_kv)
+    elif capacity.drafts:
+        drafter = LookupDrafter(parts.kernels, capacity.drafts, table)
+    kv = empty_pool(target.kv_shape, plan.pages, capacity.page_size, parts.device)
+    return Stages(target, config, parts, capacity, table, kv, drafter)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,15 +16,15 @@ from shoal_shard.errors import LaunchError
 from shoal_shard.scheduler.batch import Batch
 from shoal_shard.scheduler.outbox import Outbox
 from shoal_shard.scheduler.request import Request
-from shoal_shard.scheduler.rows import RowLayout, RowWrites
+from shoal_shard.scheduler.rows import Ints, RowLayout, RowWrites
 
 
-def warm_up(runner: Runner, vocab_size: int, token_counts: Sequence[int], capture: Capture, tick: Callable[[], None]) -> float:
+def warm_up(runner: Runner, token_counts: Sequence[int], capture: Capture, tick: Callable[[], None]) -> float:
     """Captures the graphs too. Returns the seconds that the slowest step took.
 
     `token_counts` holds a size of step from each class that the kernels compile a variant for.
     """
-    capacity = runner.capacity
+    capacity, mask_words = runner.capacity, -(-runner.stages.logits.shape[1] // 32)
     # Largest first, so that the smaller graphs fit in the memory that it leaves in their pool.
     for bucket in reversed(capacity.buckets):
         runner.capture(bucket, capture)
@@ -31,8 +32,8 @@ def warm_up(runner: Runner, vocab_size: int, token_counts: Sequence[int], captur
     slowest_s = 0.0
     for batch in _worst_batches(capacity, token_counts, runner.pod_shards):
         start = time.monotonic()
-        masks = np.full((len(batch.masked_draws), -(-vocab_size // 32)), -1, np.int32)
-        outcome = runner.launch(batch, (batch.counts,) * runner.pod_shards, lambda _, masks=masks: masks).wait()
+        allow_all = partial(_allow_all, len(batch.masked_draws), mask_words)
+        outcome = runner.launch(batch, (batch.counts,) * runner.pod_shards, allow_all).wait()
         slowest_s = max(slowest_s, time.monotonic() - start)
         if not np.isfinite(outcome.scores[:, :1]).all():
             raise LaunchError(
@@ -41,6 +42,10 @@ def warm_up(runner: Runner, vocab_size: int, token_counts: Sequence[int], captur
             )
         tick()
     return slowest_s
+
+
+def _allow_all(draws: int, words: int, _: object) -> Ints:
+    return np.full((draws, words), -1, np.int32)
 
 
 def _worst_batches(capacity: Capacity, token_counts: Sequence[int], pod_shards: int) -> Iterator[Batch]:

@@ -10,9 +10,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shoal_kernels.interface import Draws, Kernels, Tree
+from shoal_kernels.interface import Draws, Tree
+from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.engine.builder import Placement, StepInputs, build_step, decode_inputs, place_tokens
 from shoal_shard.engine.table import RowTable
+from shoal_shard.layers.parts import Parts
 from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.nextn import NextN
 from shoal_shard.speculation.shape import DraftShape
@@ -30,9 +32,9 @@ class _Beam:
 
 
 class ModelDrafter:
-    def __init__(self, model: CausalLM | NextN, kernels: Kernels, shape: DraftShape, table: RowTable, kv: Tensor) -> None:
+    def __init__(self, model: CausalLM | NextN, config: ModelConfig, parts: Parts, shape: DraftShape, table: RowTable, kv: Tensor) -> None:
         self._model = model
-        self._kernels = kernels
+        self._kernels = parts.kernels
         self._shape = shape
         self._table = table
         self._kv = kv
@@ -40,7 +42,7 @@ class ModelDrafter:
         # target has drawn it, and its output there is kept by row until the next step.
         self._at_roots = None
         if isinstance(model, NextN):
-            self._at_roots = torch.zeros(len(table.tokens), model.hidden_size, dtype=model.dtype, device=kv.device)
+            self._at_roots = torch.zeros(len(table.tokens), config.hidden_size, dtype=parts.dtype, device=kv.device)
 
     def absorb(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:
         placement = place_tokens(inputs, self._table)

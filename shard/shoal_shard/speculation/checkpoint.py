@@ -1,0 +1,51 @@
+"""Finds the checkpoint of the draft model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoal_shard.checkpoint.config import ModelConfig, read_config
+from shoal_shard.checkpoint.locate import locate
+from shoal_shard.errors import LaunchError
+from shoal_shard.layers.parts import Parts
+from shoal_shard.models.causal_lm import CausalLM
+from shoal_shard.models.nextn import NextN, build_nextn
+from shoal_shard.models.registry import build_model
+from shoal_shard.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class DraftCheckpoint:
+    """Where the draft model's weights are: the target's own checkpoint, or another."""
+
+    model_path: str
+    revision: str | None
+    folder: Path
+    config: ModelConfig
+    nextn: bool
+
+    def build(self, parts: Parts, target: CausalLM) -> CausalLM | NextN:
+        """The draft is split over the target's process groups."""
+        return build_nextn(self.config, parts, target) if self.nextn else build_model(self.config, parts)
+
+
+def find_draft(settings: EngineSettings, folder: Path, config: ModelConfig) -> DraftCheckpoint | None:
+    """None unless the drafts come from a model."""
+    nextn = settings.speculative_algorithm == "NEXTN"
+    if (path := settings.speculative_draft_model_path) is None:
+        return DraftCheckpoint(settings.model_path, settings.revision, folder, config, nextn) if nextn else None
+    try:
+        draft_folder = locate(path, weights=False)
+        draft = read_config(draft_folder)
+    except LaunchError as error:
+        raise LaunchError(str(error).replace("--model-path", "--speculative-draft-model-path")) from None
+    if draft.vocab_size != config.vocab_size:
+        raise LaunchError(
+            f"The draft {path} has a vocabulary of {draft.vocab_size} tokens, and the target one of "
+            f"{config.vocab_size}. A draft must use the target's tokens."
+        )
+    if nextn and draft.hidden_size != config.hidden_size:
+        raise LaunchError(
+            f"The NextN layer in {path} is {draft.hidden_size} wide and the target is {config.hidden_size}, so it "
+            "belongs to another model."
+        )
+    return DraftCheckpoint(path, None, draft_folder, draft, nextn)
