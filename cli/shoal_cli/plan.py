@@ -55,11 +55,14 @@ def run(settings: EngineSettings, _: RouterSettings, output: Output) -> int:
 
 
 def make_plan(settings: EngineSettings) -> tuple[MemoryPlan, list[Remedy]]:
-    config = read_config(locate(settings.model_path, weights=False, revision=settings.revision))
+    folder = locate(settings.model_path, weights=False, revision=settings.revision)
+    config = read_config(folder)
     free, on_gpu = foresee_free_memory(settings)
-    from shoal_shard.memory.planner import Planner  # It imports torch, which --help and a mistake need not wait for.
+    # These import torch, which --help and a mistake need not wait for.
+    from shoal_shard.memory.planner import Planner
+    from shoal_shard.speculation.checkpoint import find_draft
 
-    planner = Planner(config, on_gpu=on_gpu)
+    planner = Planner(config, find_draft(settings, folder, config), on_gpu=on_gpu)
     plan = planner.plan(settings, free)
     return plan, planner.remedies(settings, plan)
 

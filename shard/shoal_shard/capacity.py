@@ -31,9 +31,18 @@ class Capacity:
         return self.drafts.reach if self.drafts else 1
 
     @property
+    def overhang(self) -> int:
+        """Room past the context for the drafts of a request's last two steps, which may both be in flight."""
+        return (self.most_new_tokens - 1) + (self.reach - 1)
+
+    @property
     def row_length(self) -> int:
-        """The context, and room after it for the drafts of the last two steps, which may both be in flight."""
-        return self.context_length + (self.most_new_tokens - 1) + (self.reach - 1)
+        return self.context_length + self.overhang
+
+    @property
+    def request_pages(self) -> int:
+        """The most that one request can need."""
+        return self.pages_for(self.row_length)
 
     @property
     def draws(self) -> int:

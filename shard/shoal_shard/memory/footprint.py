@@ -1,4 +1,4 @@
-"""What one rank needs, read off its model on the meta device. The steps sized here are those of `engine/runner.py`."""
+"""What one rank needs, read off its model on the meta device. The steps sized here are those of `engine/stages.py`."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import torch
 from shoal.limits import MAX_TOP_LOGPROBS
 from shoal_kernels.interface import WorkLimits
 from shoal_kernels.select import select_kernels
-from shoal_shard.capacity import Capacity
+from shoal_shard.capacity import Capacity, resolve_capacity
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.engine.scores import SCORED_AT_ONCE
 from shoal_shard.layers.parts import Parts
@@ -16,6 +16,7 @@ from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.settings import EngineSettings
+from shoal_shard.speculation.checkpoint import DraftCheckpoint
 
 # Allowances for what CUDA takes outside any tensor. A start on a GPU logs how the plan compares with the truth.
 _LIBRARY_BYTES = 256 * 2**20  # cuBLAS's workspaces, and kernels that are loaded on first use
@@ -35,7 +36,7 @@ def meta_parts(settings: EngineSettings, config: ModelConfig, layout: Layout, *,
     kernels = select_kernels(torch.device("cuda" if on_gpu else "cpu"), settings.plain_kernels)
     dtype = getattr(torch, choose_dtype(settings, config, on_gpu=on_gpu))
     context_length = min(settings.context_length or config.max_context, config.max_context)
-    return Parts(kernels, layout, dtype, torch.device("meta"), context_length)
+    return Parts(kernels, layout, dtype, torch.device("meta"), resolve_capacity(settings, context_length, on_gpu=on_gpu).row_length)
 
 
 class RankSizer:
@@ -135,8 +136,10 @@ def size_ranks(settings: EngineSettings, config: ModelConfig, draft: DraftCheckp
     for rank in range(settings.ranks):
         layout = Layout(Group(rank % settings.shard_ranks, settings.shard_ranks), Group(rank, settings.tp))
         parts = meta_parts(settings, config, layout, on_gpu=on_gpu)
-        shapes = tuple(parameter.shape for parameter in build_model(first_layers, parts).parameters())
+        target = build_model(first_layers, parts)
+        models = [target, draft.build(parts, target)] if draft else [target]
+        shapes = tuple(parameter.shape for model in models for parameter in model.parameters())
         if shapes not in by_split:
-            by_split[shapes] = RankSizer(config, parts, on_gpu=on_gpu)
+            by_split[shapes] = RankSizer(config, draft, parts, on_gpu=on_gpu)
         sizers.append(by_split[shapes])
     return sizers

@@ -97,7 +97,8 @@ def plan_launch(
         return whole
     # A shorter context also shrinks the row table and the workspaces, so each length is planned afresh.
     page = settings.page_size
-    least = max(min(LEAST_CONTEXT, settings.max_total_tokens or LEAST_CONTEXT) // page * page, page, 2)
+    limit = settings.max_total_tokens // page * page - whole.capacity.overhang if settings.max_total_tokens else max_context
+    least = max(min(LEAST_CONTEXT, limit) // page * page, page, 2)
     lengths = range(least, max_context, page)
     if not lengths:
         return whole
@@ -119,7 +120,7 @@ def plan_memory(
     on_gpu: bool,
 ) -> MemoryPlan:
     """The tightest rank sizes the pool, which must hold at least one request of the full context."""
-    page, least_pages = capacity.page_size, capacity.pages_for(capacity.context_length)
+    page, least_pages = capacity.page_size, capacity.request_pages
     budgets = [int(max(has.free_bytes - has.runtime_bytes, 0) * settings.mem_fraction_static) for has in free]
     affordable_pages = min(
         max(budget - need.fixed_bytes, 0) // (need.kv_token_bytes * page)
@@ -151,8 +152,8 @@ def _wanted_pages(settings: EngineSettings, capacity: Capacity, needs: Sequence[
         return _INT32_VALUES  # Pages that the running requests leave over are the prefix cache.
     modest_tokens = CPU_POOL_BYTES // sum(need.kv_token_bytes for need in needs)
     return min(
-        capacity.pages_for(max(modest_tokens, settings.context_length or LEAST_CONTEXT)),
-        capacity.running_requests * capacity.pages_for(capacity.context_length),
+        capacity.pages_for(max(modest_tokens, (settings.context_length or LEAST_CONTEXT) + capacity.overhang)),
+        capacity.running_requests * capacity.request_pages,
     )
 
 
@@ -168,7 +169,7 @@ def _refusal(capacity: Capacity, pages: int, ranks: Sequence[RankPlan]) -> str |
         return (
             f"The model does not fit: rank {worst} is {show_bytes(shortfall_bytes)} short for a context of {context}."
         )
-    if pages < capacity.pages_for(capacity.context_length):
+    if pages < capacity.request_pages:
         return (
             f"The pool is limited to {pages * capacity.page_size:,} tokens (--max-total-tokens, in whole pages of "
             f"{capacity.page_size}), which is less than one context of {context}."

@@ -9,18 +9,19 @@ from shoal_shard.memory.footprint import RankSizer, size_ranks
 from shoal_shard.memory.plan import Footprint, FreeMemory, MemoryPlan, plan_launch
 from shoal_shard.memory.remedies import Remedy, find_remedies
 from shoal_shard.settings import EngineSettings
+from shoal_shard.speculation.checkpoint import DraftCheckpoint
 
 
 class Planner:
-    def __init__(self, config: ModelConfig, *, on_gpu: bool) -> None:
-        self._config, self._on_gpu = config, on_gpu
+    def __init__(self, config: ModelConfig, draft: DraftCheckpoint | None, *, on_gpu: bool) -> None:
+        self._config, self._draft, self._on_gpu = config, draft, on_gpu
         self._sizers: dict[EngineSettings, list[RankSizer]] = {}
 
     def plan(self, settings: EngineSettings, free: Sequence[FreeMemory]) -> MemoryPlan:
         # Remedies mostly turn settings that do not shape the model, which is then built only once.
         shaping = replace(settings, max_running_requests=None, chunked_prefill_size=None, mem_fraction_static=1)
         if shaping not in self._sizers:
-            self._sizers[shaping] = size_ranks(shaping, self._config, on_gpu=self._on_gpu)
+            self._sizers[shaping] = size_ranks(shaping, self._config, self._draft, on_gpu=self._on_gpu)
         sizers = self._sizers[shaping]
 
         def measure(capacity: Capacity) -> list[Footprint]:

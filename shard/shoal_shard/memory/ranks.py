@@ -21,14 +21,15 @@ from shoal_shard.memory.planner import Planner
 from shoal_shard.memory.sizes import parse_free_memory, show_bytes
 from shoal_shard.parallel.world import World
 from shoal_shard.settings import EngineSettings
+from shoal_shard.speculation.checkpoint import DraftCheckpoint
 
 log = logging.getLogger(__name__)
 
 
-def agree_on_plan(settings: EngineSettings, config: ModelConfig, meta: Parts, world: World) -> MemoryPlan:
+def agree_on_plan(settings: EngineSettings, config: ModelConfig, draft: DraftCheckpoint | None, meta: Parts, world: World) -> MemoryPlan:
     """Every rank must call this. Raises LaunchError on all of them if the launch does not fit."""
     on_gpu = world.device.type == "cuda"
-    sizer = RankSizer(config, meta, on_gpu=on_gpu)
+    sizer = RankSizer(config, draft, meta, on_gpu=on_gpu)
     # No rank looks at memory until all have their contexts and communicators.
     pids = [pid for (pid,) in world.exchange([os.getpid()])]
     free = _exchange_free(world, _measure_free(settings, world, [pids[rank] for rank in settings.local_ranks]))
@@ -38,7 +39,7 @@ def agree_on_plan(settings: EngineSettings, config: ModelConfig, meta: Parts, wo
 
     plan = plan_launch(settings, config.max_context, measure, free, on_gpu=on_gpu)
     if not plan.fits:
-        raise LaunchError(describe_refusal(plan, Planner(config, on_gpu=on_gpu).remedies(settings, plan)))
+        raise LaunchError(describe_refusal(plan, Planner(config, draft, on_gpu=on_gpu).remedies(settings, plan)))
     log.info("%s", "\n".join(describe_rank(world.rank, plan.ranks[world.rank])))
     if world.rank == settings.local_ranks[0]:
         log.info("%s", describe_pool(plan))
@@ -51,7 +52,7 @@ def _measure_free(settings: EngineSettings, world: World, local_pids: list[int])
     if world.device.type == "cuda":
         free = _free_on_gpu(world.device, ranks_on_gpu(settings, world.device.index or 0), local_pids)
     else:
-        free = FreeMemory("the CPU", host_free_bytes() // len(local_pids))
+        free = FreeMemory("the CPU", host_free_bytes() // (len(local_pids) * settings.replicas))
     if settings.free_memory:
         cap_bytes = parse_free_memory(settings.free_memory, settings.ranks)[world.rank]
         if cap_bytes < free.free_bytes:

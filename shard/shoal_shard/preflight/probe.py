@@ -35,7 +35,7 @@ def copy_between_peers(gpus: int) -> tuple[int, list[str]]:
 def _act_as_rank(rank: int, dtype: str, launch: RankLaunch) -> list[Finding]:
     settings = EngineSettings.from_json(launch.settings_json)
     try:
-        device = choose_device(settings, rank)
+        device = choose_device(settings, rank, replica=0)
     except LaunchError as error:
         fact, _, remedy = str(error).partition(". ")
         return [Finding("GPU", "error", f"{fact}.", remedy or "Check the flags.")]

@@ -33,7 +33,7 @@ class RowLayout:
             "stop_ids": MAX_STOP_TOKEN_IDS,
             "bias_ids": MAX_LOGIT_BIASES,
             "bias_values": MAX_LOGIT_BIASES,
-            "page_table": capacity.pages_for(capacity.row_length),
+            "page_table": capacity.request_pages,
             "tokens": capacity.row_length + 1,  # A prompt that fills the context still has a token drawn.
         }
         self.starts: dict[str, int] = {}
