@@ -11,11 +11,13 @@ from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
-from shoal.transport import CHANNEL_OPTIONS
+from shoal.security import Tls, bearer
+from shoal.transport import open_async_channel, open_channel
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "localhost:50051"
+REQUEST_ID_HEADER = "x-request-id"
 
 # Each is {"role": ..., "content": ...}.
 Messages = Sequence[Mapping[str, str] | pb.ChatMessage]
@@ -58,8 +60,9 @@ class ShoalError(Exception):
 class Client:
     """One connection to a router. Threads may share it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None) -> None:
+        self._metadata = bearer(api_key)
+        self._channel = open_channel(address, tls)
         self._stub = InferenceServiceStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -78,10 +81,12 @@ class Client:
         messages: Messages | None = None,
         token_ids: Sequence[int] | None = None,
         timeout_s: float | None = None,
+        request_id: str | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Yields what is new as it comes. Closing the generator early cancels the request."""
-        call = self._stub.Generate(_generate_request(prompt, messages, token_ids, sampling), timeout=timeout_s)
+        request = _generate_request(prompt, messages, token_ids, sampling)
+        call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata + _named(request_id))
         try:
             with _shoal_errors():
                 yield from call
@@ -93,29 +98,30 @@ class Client:
     ) -> list[int]:
         request = pb.TokenizeRequest(prompt=prompt, messages=_chat_messages(messages))
         with _shoal_errors():
-            return list(self._stub.Tokenize(request, timeout=timeout_s).token_ids)
+            return list(self._stub.Tokenize(request, timeout=timeout_s, metadata=self._metadata).token_ids)
 
     def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, timeout_s: float | None = None
     ) -> str:
         request = pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
         with _shoal_errors():
-            return self._stub.Detokenize(request, timeout=timeout_s).text
+            return self._stub.Detokenize(request, timeout=timeout_s, metadata=self._metadata).text
 
     def model_info(self, *, timeout_s: float | None = None) -> pb.GetModelInfoResponse:
         with _shoal_errors():
-            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout_s)
+            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout_s, metadata=self._metadata)
 
     def status(self, *, timeout_s: float | None = None) -> pb.GetStatusResponse:
         with _shoal_errors():
-            return self._stub.GetStatus(pb.GetStatusRequest(), timeout=timeout_s)
+            return self._stub.GetStatus(pb.GetStatusRequest(), timeout=timeout_s, metadata=self._metadata)
 
 
 class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None) -> None:
+        self._metadata = bearer(api_key)
+        self._channel = open_async_channel(address, tls)
         self._stub = InferenceServiceStub(self._channel)
 
     async def __aenter__(self) -> Self:
@@ -134,10 +140,12 @@ class AsyncClient:
         messages: Messages | None = None,
         token_ids: Sequence[int] | None = None,
         timeout_s: float | None = None,
+        request_id: str | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Yields what is new as it comes. Closing the generator, or cancelling its task, cancels the request."""
-        call = self._stub.Generate(_generate_request(prompt, messages, token_ids, sampling), timeout=timeout_s)
+        request = _generate_request(prompt, messages, token_ids, sampling)
+        call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata + _named(request_id))
         try:
             with _shoal_errors():
                 async for response in call:
@@ -150,22 +158,22 @@ class AsyncClient:
     ) -> list[int]:
         request = pb.TokenizeRequest(prompt=prompt, messages=_chat_messages(messages))
         with _shoal_errors():
-            return list((await self._stub.Tokenize(request, timeout=timeout_s)).token_ids)
+            return list((await self._stub.Tokenize(request, timeout=timeout_s, metadata=self._metadata)).token_ids)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, timeout_s: float | None = None
     ) -> str:
         request = pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
         with _shoal_errors():
-            return (await self._stub.Detokenize(request, timeout=timeout_s)).text
+            return (await self._stub.Detokenize(request, timeout=timeout_s, metadata=self._metadata)).text
 
     async def model_info(self, *, timeout_s: float | None = None) -> pb.GetModelInfoResponse:
         with _shoal_errors():
-            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout_s)
+            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout_s, metadata=self._metadata)
 
     async def status(self, *, timeout_s: float | None = None) -> pb.GetStatusResponse:
         with _shoal_errors():
-            return await self._stub.GetStatus(pb.GetStatusRequest(), timeout=timeout_s)
+            return await self._stub.GetStatus(pb.GetStatusRequest(), timeout=timeout_s, metadata=self._metadata)
 
 
 @contextmanager
@@ -174,6 +182,10 @@ def _shoal_errors() -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         raise ShoalError(error.code(), error.details() or "") from None
+
+
+def _named(request_id: str | None) -> tuple[tuple[str, str], ...]:
+    return ((REQUEST_ID_HEADER, request_id),) if request_id else ()
 
 
 def _chat_messages(messages: Messages | None) -> list[pb.ChatMessage]:

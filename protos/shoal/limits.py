@@ -37,7 +37,8 @@ def check_request(request: ShardRequest, model: ModelInfo) -> None:
         raise InvalidRequest("prompt", "is empty; it needs at least one token")
     if prompt_tokens + min(sampling.max_new_tokens, 1) > model.context_length:
         raise InvalidRequest(
-            "prompt", f"has {prompt_tokens} tokens, which leaves no room in the context length of {model.context_length}"
+            "prompt",
+            f"has {prompt_tokens} tokens, which leaves no room in the context length of {model.context_length}",
         )
     if prompt_tokens + sampling.max_new_tokens > model.context_length:
         raise InvalidRequest(

@@ -272,6 +272,9 @@ class RankStatus(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     PHASES_FIELD_NUMBER: _builtins.int
+    GPU_MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
+    GPU_MEMORY_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    GPU_UTILIZATION_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """Its number among all ranks of the launch."""
     host: _builtins.str
@@ -280,6 +283,12 @@ class RankStatus(_message.Message):
     """Its device, such as "cuda:0" or "cpu"."""
     pid: _builtins.int
     """Its process id on that machine."""
+    gpu_memory_used_bytes: _builtins.int
+    """Memory in use on its GPU, by all processes."""
+    gpu_memory_total_bytes: _builtins.int
+    """All the memory of its GPU; 0 on a CPU, or where NVML does not answer."""
+    gpu_utilization: _builtins.float
+    """The share of recent time in which its GPU ran a kernel, from 0 to 1."""
     @_builtins.property
     def phases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Phase]:
         """Oldest first; the last is the current one."""
@@ -292,10 +301,13 @@ class RankStatus(_message.Message):
         device: _builtins.str = ...,
         pid: _builtins.int = ...,
         phases: _abc.Iterable[Global___Phase] | None = ...,
+        gpu_memory_used_bytes: _builtins.int = ...,
+        gpu_memory_total_bytes: _builtins.int = ...,
+        gpu_utilization: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "host", b"host", "phases", b"phases", "pid", b"pid", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "gpu_memory_total_bytes", b"gpu_memory_total_bytes", "gpu_memory_used_bytes", b"gpu_memory_used_bytes", "gpu_utilization", b"gpu_utilization", "host", b"host", "phases", b"phases", "pid", b"pid", "rank", b"rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from shoal.v1 import common_pb2 as shoal_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shoal/v1/inference.proto\x12\x08shoal.v1\x1a\x15shoal/v1/common.proto\"\x93\x01\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.shoal.v1.ChatMessage\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.shoal.v1.SamplingB\t\n\x07_prompt\"H\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\x04name\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_name\"\x90\x05\n\x08Sampling\x12\x1b\n\x0emax_new_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1b\n\x0emin_new_tokens\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x35\n\nlogit_bias\x18\n \x03(\x0b\x32!.shoal.v1.Sampling.LogitBiasEntry\x12\x11\n\x04seed\x18\x0b \x01(\x03H\t\x88\x01\x01\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\x05\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x12\x10\n\x08logprobs\x18\x0f \x01(\x08\x12\x14\n\x0ctop_logprobs\x18\x10 \x01(\x05\x12\x17\n\x0fprompt_logprobs\x18\x11 \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x11\n\x0f_max_new_tokensB\x11\n\x0f_min_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seed\"\xf1\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.shoal.v1.TokenLogprob\x12/\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x16.shoal.v1.TokenLogprob\x12-\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x16.shoal.v1.FinishReason\x12\x1e\n\x05usage\x18\x06 \x01(\x0b\x32\x0f.shoal.v1.Usage\x12\x12\n\nrequest_id\x18\x07 \x01(\t\"d\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12#\n\x03top\x18\x04 \x03(\x0b\x32\x16.shoal.v1.TokenLogprob\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"Z\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.shoal.v1.ChatMessageB\t\n\x07_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\x9a\x01\n\x14GetModelInfoResponse\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.shoal.v1.ModelInfo\x12\x15\n\rhas_tokenizer\x18\x02 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x03 \x01(\x08\x12,\n\x10\x64\x65\x66\x61ult_sampling\x18\x04 \x01(\x0b\x32\x12.shoal.v1.Sampling\"\x12\n\x10GetStatusRequest\"a\n\x11GetStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x14\n\x0copen_streams\x18\x02 \x01(\x05\x12%\n\x06shards\x18\x03 \x03(\x0b\x32\x15.shoal.v1.ShardStatus2\xf8\x02\n\x10InferenceService\x12\x43\n\x08Generate\x12\x19.shoal.v1.GenerateRequest\x1a\x1a.shoal.v1.GenerateResponse0\x01\x12\x41\n\x08Tokenize\x12\x19.shoal.v1.TokenizeRequest\x1a\x1a.shoal.v1.TokenizeResponse\x12G\n\nDetokenize\x12\x1b.shoal.v1.DetokenizeRequest\x1a\x1c.shoal.v1.DetokenizeResponse\x12M\n\x0cGetModelInfo\x12\x1d.shoal.v1.GetModelInfoRequest\x1a\x1e.shoal.v1.GetModelInfoResponse\x12\x44\n\tGetStatus\x12\x1a.shoal.v1.GetStatusRequest\x1a\x1b.shoal.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shoal/v1/inference.proto\x12\x08shoal.v1\x1a\x15shoal/v1/common.proto\"\x93\x01\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.shoal.v1.ChatMessage\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.shoal.v1.SamplingB\t\n\x07_prompt\"H\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\x04name\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_name\"\x90\x05\n\x08Sampling\x12\x1b\n\x0emax_new_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1b\n\x0emin_new_tokens\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x35\n\nlogit_bias\x18\n \x03(\x0b\x32!.shoal.v1.Sampling.LogitBiasEntry\x12\x11\n\x04seed\x18\x0b \x01(\x03H\t\x88\x01\x01\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\x05\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x12\x10\n\x08logprobs\x18\x0f \x01(\x08\x12\x14\n\x0ctop_logprobs\x18\x10 \x01(\x05\x12\x17\n\x0fprompt_logprobs\x18\x11 \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x11\n\x0f_max_new_tokensB\x11\n\x0f_min_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seed\"\xf1\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.shoal.v1.TokenLogprob\x12/\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x16.shoal.v1.TokenLogprob\x12-\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x16.shoal.v1.FinishReason\x12\x1e\n\x05usage\x18\x06 \x01(\x0b\x32\x0f.shoal.v1.Usage\x12\x12\n\nrequest_id\x18\x07 \x01(\t\"d\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12#\n\x03top\x18\x04 \x03(\x0b\x32\x16.shoal.v1.TokenLogprob\"\x82\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_drafts\x18\x04 \x01(\x05\x12\x17\n\x0frejected_drafts\x18\x05 \x01(\x05\"Z\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.shoal.v1.ChatMessageB\t\n\x07_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\x9a\x01\n\x14GetModelInfoResponse\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.shoal.v1.ModelInfo\x12\x15\n\rhas_tokenizer\x18\x02 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x03 \x01(\x08\x12,\n\x10\x64\x65\x66\x61ult_sampling\x18\x04 \x01(\x0b\x32\x12.shoal.v1.Sampling\"\x12\n\x10GetStatusRequest\"\xcd\x01\n\x11GetStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x14\n\x0copen_streams\x18\x02 \x01(\x05\x12%\n\x06shards\x18\x03 \x03(\x0b\x32\x15.shoal.v1.ShardStatus\x12:\n\x08left_out\x18\x04 \x03(\x0b\x32(.shoal.v1.GetStatusResponse.LeftOutEntry\x1a.\n\x0cLeftOutEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xf8\x02\n\x10InferenceService\x12\x43\n\x08Generate\x12\x19.shoal.v1.GenerateRequest\x1a\x1a.shoal.v1.GenerateResponse0\x01\x12\x41\n\x08Tokenize\x12\x19.shoal.v1.TokenizeRequest\x1a\x1a.shoal.v1.TokenizeResponse\x12G\n\nDetokenize\x12\x1b.shoal.v1.DetokenizeRequest\x1a\x1c.shoal.v1.DetokenizeResponse\x12M\n\x0cGetModelInfo\x12\x1d.shoal.v1.GetModelInfoRequest\x1a\x1e.shoal.v1.GetModelInfoResponse\x12\x44\n\tGetStatus\x12\x1a.shoal.v1.GetStatusRequest\x1a\x1b.shoal.v1.GetStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_GETSTATUSRESPONSE_LEFTOUTENTRY']._loaded_options = None
+  _globals['_GETSTATUSRESPONSE_LEFTOUTENTRY']._serialized_options = b'8\001'
   _globals['_GENERATEREQUEST']._serialized_start=62
   _globals['_GENERATEREQUEST']._serialized_end=209
   _globals['_CHATMESSAGE']._serialized_start=211
@@ -46,24 +48,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATERESPONSE']._serialized_end=1186
   _globals['_TOKENLOGPROB']._serialized_start=1188
   _globals['_TOKENLOGPROB']._serialized_end=1288
-  _globals['_USAGE']._serialized_start=1290
-  _globals['_USAGE']._serialized_end=1370
-  _globals['_TOKENIZEREQUEST']._serialized_start=1372
-  _globals['_TOKENIZEREQUEST']._serialized_end=1462
-  _globals['_TOKENIZERESPONSE']._serialized_start=1464
-  _globals['_TOKENIZERESPONSE']._serialized_end=1501
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1503
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1570
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1572
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1606
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1608
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1629
-  _globals['_GETMODELINFORESPONSE']._serialized_start=1632
-  _globals['_GETMODELINFORESPONSE']._serialized_end=1786
-  _globals['_GETSTATUSREQUEST']._serialized_start=1788
-  _globals['_GETSTATUSREQUEST']._serialized_end=1806
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1808
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1905
-  _globals['_INFERENCESERVICE']._serialized_start=1908
-  _globals['_INFERENCESERVICE']._serialized_end=2284
+  _globals['_USAGE']._serialized_start=1291
+  _globals['_USAGE']._serialized_end=1421
+  _globals['_TOKENIZEREQUEST']._serialized_start=1423
+  _globals['_TOKENIZEREQUEST']._serialized_end=1513
+  _globals['_TOKENIZERESPONSE']._serialized_start=1515
+  _globals['_TOKENIZERESPONSE']._serialized_end=1552
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1554
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1621
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1623
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1657
+  _globals['_GETMODELINFOREQUEST']._serialized_start=1659
+  _globals['_GETMODELINFOREQUEST']._serialized_end=1680
+  _globals['_GETMODELINFORESPONSE']._serialized_start=1683
+  _globals['_GETMODELINFORESPONSE']._serialized_end=1837
+  _globals['_GETSTATUSREQUEST']._serialized_start=1839
+  _globals['_GETSTATUSREQUEST']._serialized_end=1857
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1860
+  _globals['_GETSTATUSRESPONSE']._serialized_end=2065
+  _globals['_GETSTATUSRESPONSE_LEFTOUTENTRY']._serialized_start=2019
+  _globals['_GETSTATUSRESPONSE_LEFTOUTENTRY']._serialized_end=2065
+  _globals['_INFERENCESERVICE']._serialized_start=2068
+  _globals['_INFERENCESERVICE']._serialized_end=2444
 # @@protoc_insertion_point(module_scope)

@@ -27,6 +27,9 @@ class RouterMessage(_message.Message):
 
     SUBMIT_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    WATCH_CACHE_FIELD_NUMBER: _builtins.int
+    watch_cache: _builtins.bool
+    """Asks for `ShardMessage.cache` from now on, starting with all that is cached already."""
     @_builtins.property
     def submit(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardRequest]:
         """New requests."""
@@ -40,10 +43,11 @@ class RouterMessage(_message.Message):
         *,
         submit: _abc.Iterable[Global___ShardRequest] | None = ...,
         cancel: _abc.Iterable[_builtins.int] | None = ...,
+        watch_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "submit", b"submit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "submit", b"submit", "watch_cache", b"watch_cache"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -216,6 +220,7 @@ class ShardMessage(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     ACCEPTED_DRAFTS_FIELD_NUMBER: _builtins.int
     REJECTED_DRAFTS_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Start]:
         """Requests that have entered the batch for the first time."""
@@ -252,6 +257,10 @@ class ShardMessage(_message.Message):
     def rejected_drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """With speculation, for each of `token_ids`: how many drafts were rejected in the step that it ends, or else 0."""
 
+    @_builtins.property
+    def cache(self) -> Global___CacheReport:
+        """How the prefix cache has changed since the last report on this stream."""
+
     def __init__(
         self,
         *,
@@ -264,14 +273,45 @@ class ShardMessage(_message.Message):
         load: _common_pb2.ShardLoad | None = ...,
         accepted_drafts: _abc.Iterable[_builtins.bool] | None = ...,
         rejected_drafts: _abc.Iterable[_builtins.int] | None = ...,
+        cache: Global___CacheReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_drafts", b"accepted_drafts", "finishes", b"finishes", "ids", b"ids", "load", b"load", "prompt_scores", b"prompt_scores", "rejected_drafts", b"rejected_drafts", "scores", b"scores", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_drafts", b"accepted_drafts", "cache", b"cache", "finishes", b"finishes", "ids", b"ids", "load", b"load", "prompt_scores", b"prompt_scores", "rejected_drafts", b"rejected_drafts", "scores", b"scores", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardMessage: _TypeAlias = ShardMessage  # noqa: Y015
+
+@_typing.final
+class CacheReport(_message.Message):
+    """Prefixes, each named by the hash that `shoal.blocks.block_hashes` gives its last block."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDED_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Now cached."""
+
+    @_builtins.property
+    def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Not cached any more."""
+
+    def __init__(
+        self,
+        *,
+        added: _abc.Iterable[_builtins.int] | None = ...,
+        evicted: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "evicted", b"evicted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheReport: _TypeAlias = CacheReport  # noqa: Y015
 
 @_typing.final
 class Start(_message.Message):

@@ -7,6 +7,8 @@ order, and within a step every key is written before any is read.
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from shoal_shard.memory.journal import CacheJournal
+
 
 @dataclass(eq=False, slots=True)
 class _Node:
@@ -37,6 +39,7 @@ class PagePool:
         # Nodes without users, least recently used first. Whoever uses a node uses its ancestors and lets go of them
         # last, so the first entry is always a leaf.
         self._unused: OrderedDict[_Node, None] = OrderedDict()
+        self.journal = CacheJournal(page_size)
 
     @property
     def free_pages(self) -> int:
@@ -80,6 +83,7 @@ class PagePool:
             node = siblings.get(key)
             if node is None:
                 node = siblings[key] = _Node(lease.pages[index], key, siblings)
+                self.journal.add(node, lease.nodes, tokens)
             elif not node.users:
                 # Keep one copy of the two, or a request that fills the pool by itself could not finish.
                 self._free.append(node.page)
@@ -106,4 +110,5 @@ class PagePool:
     def _evict(self) -> int:
         node, _ = self._unused.popitem(last=False)
         del node.siblings[node.key]
+        self.journal.evict(node)
         return node.page

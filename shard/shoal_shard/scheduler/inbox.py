@@ -21,6 +21,8 @@ class Inbox:
 
     def receive(self, stream: int, message: RouterMessage) -> None:
         outbox = self.outboxes.setdefault(stream, Outbox())
+        if message.watch_cache:
+            outbox.cache = self._scheduler.pool.journal.watch(stream)
         for submitted in message.submit:
             if refusal := self._refusal(outbox, submitted):
                 code, reason = refusal
@@ -33,6 +35,7 @@ class Inbox:
 
     def close(self, stream: int) -> None:
         closed = self.outboxes.pop(stream, None)
+        self._scheduler.pool.journal.unwatch(stream)
         for outbox, request_id in list(self._open):
             if outbox is closed:
                 self._cancel(outbox, request_id)
