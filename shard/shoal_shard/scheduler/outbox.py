@@ -3,10 +3,12 @@
 import grpc
 
 from shoal.v1.shard_pb2 import ShardMessage
+from shoal_shard.memory.journal import CacheWatch
 
 
 class Outbox:
     def __init__(self) -> None:
+        self.cache: CacheWatch | None = None
         # Tokens collect in lists, which are several times cheaper to append to than a message's fields.
         self.ids: list[int] = []
         self.token_ids: list[int] = []
@@ -15,12 +17,14 @@ class Outbox:
         self.message = ShardMessage()
 
     def __bool__(self) -> bool:
-        return bool(self.ids or self.message.ListFields())
+        return bool(self.ids or self.cache or self.message.ListFields())
 
     def refuse(self, request_id: int, code: grpc.StatusCode, reason: str) -> None:
         self.message.finishes.add(id=request_id, error_code=code.value[0], error_message=reason)
 
     def take(self) -> ShardMessage:
+        if self.cache:
+            self.cache.report(self.message.cache)
         message, self.message = self.message, ShardMessage()
         for name in ("ids", "token_ids", "accepted_drafts", "rejected_drafts"):
             getattr(message, name).extend(getattr(self, name))
