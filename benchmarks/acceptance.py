@@ -31,8 +31,8 @@ def measure(server: Server, temperature: float) -> tuple[int, int]:
 
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         usages = list(pool.map(usage, PROMPTS))
-    accepted = sum(each.accepted_draft_tokens for each in usages)
-    return accepted, accepted + sum(each.rejected_draft_tokens for each in usages)
+    accepted = sum(each.accepted_drafts for each in usages)
+    return accepted, accepted + sum(each.rejected_drafts for each in usages)
 
 
 if __name__ == "__main__":

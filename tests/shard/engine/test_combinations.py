@@ -13,7 +13,7 @@ import pytest
 
 from shoal_shard.settings import EngineSettings
 from tests.support.engine import LocalShard, random_prompt, request
-from tests.support.ranks import Ranks, Script
+from tests.support.rank_pool import RankPool, Script
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +69,7 @@ def test_the_cases_that_run_hold_every_value():
 
 @pytest.fixture(scope="module")
 def ranks():
-    with Ranks() as ranks:
+    with RankPool() as ranks:
         yield ranks
 
 

@@ -37,7 +37,7 @@ class Script:
     cancel: dict = field(default_factory=dict)  # to ids
 
 
-class Ranks:
+class RankPool:
     def __enter__(self):
         context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
         self._pipes, theirs = zip(*(context.Pipe() for _ in range(RANKS)), strict=True)
