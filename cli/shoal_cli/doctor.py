@@ -7,8 +7,6 @@ from typing import Annotated
 
 from shoal_cli.terminal import printable
 from shoal_router.settings import RouterSettings
-from shoal_shard.checkpoint.config import read_config
-from shoal_shard.checkpoint.locate import locate
 from shoal_shard.errors import LaunchError
 from shoal_shard.preflight.facts import HostFacts, gather_host_facts
 from shoal_shard.preflight.findings import Finding
@@ -26,11 +24,24 @@ class Launch(EngineSettings):
     )
 
 
-SETTINGS = (Launch, RouterSettings)
+def _missing_packages() -> list[str]:
+    return [name for name in ("torch", "psutil", "pynvml", "safetensors") if not find_spec(name)]
+
+
+def _other_settings_of_serve() -> list[type]:
+    """Taken so that a `serve` line works as it is, wherever `serve` is installed."""
+    if _missing_packages():
+        return []
+    from shoal_cli import serve
+
+    return [cls for cls in serve.SETTINGS if cls not in (EngineSettings, RouterSettings)]
+
+
+SETTINGS = (Launch, RouterSettings, *_other_settings_of_serve())
 FIXED = {"shard": ("127.0.0.1:1",)}  # Of the router's flags, the ports are checked.
 
 
-def run(settings: Launch, routing: RouterSettings) -> int:
+def run(settings: Launch, routing: RouterSettings, *_: object) -> int:
     def show(line: str) -> None:
         print(printable(redact(line, os.environ)), flush=True)
 
@@ -52,26 +63,29 @@ def _examine(facts: HostFacts, settings: EngineSettings, routing: RouterSettings
     if settings.nnodes > 1 and settings.node_rank == 0:
         ports.append((*settings.meeting_point(), "--dist-init-addr"))
     findings += [check_port(*port) for port in ports if port[1]]
-    if missing := [name for name in ("torch", "psutil", "pynvml", "safetensors") if not find_spec(name)]:
+    if missing := _missing_packages():
         fact = f"Without {', '.join(missing)}, this install can run a router but no shard."
         return [*findings, Finding("Shard", "warning", fact, 'To serve models here: pip install ".[shard]"')]
     dtype: str = settings.dtype
     if settings.model_path != _NO_MODEL:
         try:
-            config = read_config(locate(settings.model_path, weights=False, revision=settings.revision))
-            dtype = config.dtype if dtype == "auto" else dtype
-            findings.append(_check_memory(settings))
+            memory, stored_dtype = _check_model(settings)
+            dtype = stored_dtype if dtype == "auto" else dtype
+            findings.append(memory)
         except LaunchError as error:
             findings.append(Finding("Model", "error", str(error), "`shoal plan` checks this alone."))
     return findings + check_ranks(settings, dtype) if host_is_sound else findings
 
 
-def _check_memory(settings: EngineSettings) -> Finding:
-    # These need the shard's packages.
+def _check_model(settings: EngineSettings) -> tuple[Finding, str]:
+    """Whether it fits, and its checkpoint's dtype. The imports are here because they need the shard's packages."""
     from shoal_cli.plan import make_plan
+    from shoal_shard.checkpoint.config import read_config
+    from shoal_shard.checkpoint.locate import locate
     from shoal_shard.memory.explain import describe_pool, describe_remedies
 
-    plan, remedies = make_plan(settings)
+    config = read_config(locate(settings.model_path, weights=False, revision=settings.revision))
+    plan, remedies = make_plan(settings, config)
     if plan.fits:
-        return Finding("Memory", "ok", " ".join([*plan.notes, describe_pool(plan)]))
-    return Finding("Memory", "error", str(plan.refusal), "\n          ".join(describe_remedies(remedies)))
+        return Finding("Memory", "ok", " ".join([*plan.notes, describe_pool(plan)])), config.dtype
+    return Finding("Memory", "error", str(plan.refusal), "\n          ".join(describe_remedies(remedies))), config.dtype

@@ -1,5 +1,6 @@
 """`shoal plan`."""
 
+import gc
 import json
 from dataclasses import asdict, dataclass
 from itertools import accumulate
@@ -8,9 +9,9 @@ from typing import Annotated
 from rich.console import Console
 from rich.text import Text
 
+from shoal_cli import serve
 from shoal_cli.terminal import printable, warn
-from shoal_router.settings import RouterSettings
-from shoal_shard.checkpoint.config import read_config
+from shoal_shard.checkpoint.config import ModelConfig, read_config
 from shoal_shard.checkpoint.locate import locate
 from shoal_shard.errors import LaunchError
 from shoal_shard.memory.explain import describe_pool, describe_rank, describe_remedies, shares
@@ -25,8 +26,9 @@ class Output:
     json: Annotated[bool, "Print the plan as JSON."] = False
 
 
-SETTINGS = (EngineSettings, RouterSettings, Output)
-FIXED = {"shard": ("127.0.0.1:1",)}  # The router's flags are taken so that a `serve` line works as it is.
+# All of `serve`'s flags are taken, so that its command line works as it is.
+SETTINGS = tuple(dict.fromkeys((EngineSettings, Output, *serve.SETTINGS)))
+FIXED = serve.FIXED
 
 _BAR_CELLS = 60
 _MARKS = {
@@ -39,9 +41,10 @@ _MARKS = {
 }
 
 
-def run(settings: EngineSettings, _: RouterSettings, output: Output) -> int:
+def run(settings: EngineSettings, output: Output, *_: object) -> int:
     try:
-        plan, remedies = make_plan(settings)
+        config = read_config(locate(settings.model_path, weights=False, revision=settings.revision))
+        plan, remedies = make_plan(settings, config)
     except LaunchError as error:
         warn(f"shoal plan: {error}")
         if output.json:
@@ -54,14 +57,18 @@ def run(settings: EngineSettings, _: RouterSettings, output: Output) -> int:
     return 0 if plan.fits else 1
 
 
-def make_plan(settings: EngineSettings) -> tuple[MemoryPlan, list[Remedy]]:
-    config = read_config(locate(settings.model_path, weights=False, revision=settings.revision))
+def make_plan(settings: EngineSettings, config: ModelConfig) -> tuple[MemoryPlan, list[Remedy]]:
     free, on_gpu = foresee_free_memory(settings)
-    from shoal_shard.memory.planner import Planner  # It imports torch, which --help and a mistake need not wait for.
+    gc.disable()  # Importing torch makes no garbage, and looking for it takes a fifth of this command's time.
+    try:
+        from shoal_shard.memory.planner import Planner  # --help and a mistake need not wait for torch.
 
-    planner = Planner(config, on_gpu=on_gpu)
-    plan = planner.plan(settings, free)
-    return plan, planner.remedies(settings, plan)
+        planner = Planner(config, on_gpu=on_gpu)
+        plan = planner.plan(settings, free)
+        return plan, planner.remedies(settings, plan)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _as_json(plan: MemoryPlan, remedies: list[Remedy]) -> dict[str, object]:

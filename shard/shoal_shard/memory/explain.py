@@ -46,7 +46,7 @@ def describe_remedies(remedies: Sequence[Remedy]) -> list[str]:
         return ["No change of flags that was tried makes it fit. Free some memory, or take a smaller model."]
     lines = ["Each of these would fit:"]
     for remedy in remedies:
-        assumed = f"; {remedy.added_ranks} more GPUs, each as free as the tightest" if remedy.added_ranks else ""
+        assumed = "; each added GPU as free as the tightest" if remedy.added_ranks else ""
         lines.append(f"  {remedy.flags}  (context {remedy.context_length:,}, pool {remedy.kv_tokens:,}{assumed})")
     return lines
 

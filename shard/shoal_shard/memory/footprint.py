@@ -1,6 +1,7 @@
 """What one rank needs, read off its model on the meta device. The steps sized here are those of `engine/runner.py`."""
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -35,7 +36,8 @@ def meta_parts(settings: EngineSettings, config: ModelConfig, layout: Layout, *,
     kernels = select_kernels(torch.device("cuda" if on_gpu else "cpu"), settings.plain_kernels)
     dtype = getattr(torch, choose_dtype(settings, config, on_gpu=on_gpu))
     context_length = min(settings.context_length or config.max_context, config.max_context)
-    return Parts(kernels, layout, dtype, torch.device("meta"), context_length)
+    flags = settings.ep_size, settings.quantization, settings.kv_cache_dtype
+    return Parts(kernels, layout, dtype, torch.device("meta"), context_length, *flags)
 
 
 class RankSizer:
@@ -45,6 +47,7 @@ class RankSizer:
         self._config, self._parts, self._on_gpu = config, parts, on_gpu
         self._model = build_model(config, parts)
         self._weight_bytes = self._model.weight_bytes
+        self._layer_bytes = cache(self._model.activation_bytes)  # It walks every layer, and a search asks often.
         sizes = [parameter.nbytes for parameter in self._model.parameters()]
         self._rounding_bytes = sum(-size % _SEGMENT_BYTES for size in sizes if size > _SEGMENT_BYTES // 2)
 
@@ -80,7 +83,7 @@ class RankSizer:
     def _forward_bytes(self, tokens: int, rows: int) -> int:
         head_bytes = self._hidden_bytes(tokens + rows) + self._model.logits_bytes(rows)
         layout = self._parts.layout
-        layer_bytes = self._model.activation_bytes(tokens, tokens * (layout.pod.size // layout.shard.size))
+        layer_bytes = self._layer_bytes(tokens, tokens * (layout.pod.size // layout.shard.size))
         return tokens * _TOKEN_INDEX_BYTES + max(layer_bytes, head_bytes)
 
     def _scoring_bytes(self, capacity: Capacity) -> int:

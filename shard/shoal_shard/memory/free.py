@@ -25,21 +25,25 @@ def foresee_free_memory(settings: EngineSettings) -> tuple[list[FreeMemory], boo
     driver = None if settings.device == "cpu" else read_driver()
     gpus = visible_gpus(driver.gpus, os.environ) if driver else []
     if not gpus and settings.device != "cuda":
-        return [FreeMemory("the CPU", host_free_bytes() // local, PROCESS_BYTES)] * settings.ranks, False
+        return [
+            FreeMemory("the CPU", host_free_bytes() // (local * settings.replicas), PROCESS_BYTES)
+        ] * settings.ranks, False
     advice = "--free-memory plans for GPUs that are not here, as in --free-memory 79GiB."
-    if (needed := -(-local // settings.ranks_per_gpu)) > len(gpus):
+    if (needed := -(-local * settings.replicas // settings.ranks_per_gpu)) > len(gpus):
         raise LaunchError(f"This node's ranks need {needed} GPUs, and {len(gpus)} are visible. {advice}")
     runtime_bytes = CUDA_CONTEXT_BYTES + (COMMUNICATION_BYTES if settings.ranks > 1 else 0)
     free = []
-    for rank in range(local):
+    for rank in range(local * settings.replicas):
         index = rank // settings.ranks_per_gpu
         gpu = gpus[index]
         if gpu.free_bytes is None:
             raise LaunchError(f"NVML does not say how much of cuda:{index} is free, as happens under MIG. {advice}")
         share_bytes = gpu.free_bytes // ranks_on_gpu(settings, index)
         free.append(FreeMemory(f"cuda:{index}, {gpu.name}", share_bytes, runtime_bytes, describe_holders(gpu)))
-    return free * settings.nnodes, True
+    # Each replica makes a plan of its own, and the launch needs the tightest of them to fit.
+    replicas = [free[first : first + local] for first in range(0, len(free), local)]
+    return min(replicas, key=lambda ranks: min(has.free_bytes for has in ranks)) * settings.nnodes, True
 
 
 def ranks_on_gpu(settings: EngineSettings, index: int) -> int:
-    return min(settings.ranks_per_gpu, len(settings.local_ranks) - index * settings.ranks_per_gpu)
+    return min(settings.ranks_per_gpu, len(settings.local_ranks) * settings.replicas - index * settings.ranks_per_gpu)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -80,6 +80,8 @@ def visible_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gp
         return list(gpus)
     chosen: list[Gpu] = []
     for entry in (part.strip() for part in listed.split(",")):
+        if entry.startswith("MIG-"):  # A process gets one slice, whose memory only CUDA can measure.
+            return chosen + [replace(gpu, free_bytes=None) for gpu in gpus[:1]]
         if entry.isdecimal():
             matches = list(gpus[int(entry) : int(entry) + 1])
         else:

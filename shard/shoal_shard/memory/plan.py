@@ -99,15 +99,16 @@ def plan_launch(
     page = settings.page_size
     least = max(min(LEAST_CONTEXT, settings.max_total_tokens or LEAST_CONTEXT) // page * page, page, 2)
     lengths = range(least, max_context, page)
-    if not lengths:
-        return whole
+    shortest = plan(least) if lengths else whole
+    if not shortest.fits:
+        return shortest
     first_too_long = bisect_left(lengths, True, key=lambda length: not plan(length).fits)
-    shorter = plan(lengths[max(first_too_long - 1, 0)])
+    shorter = plan(lengths[first_too_long - 1])
     note = (
         f"The context is shortened from the model's {max_context:,} tokens to {shorter.capacity.context_length:,}, "
-        f"the longest that fits. --context-length {max_context} asks for all of it, or for what stands in the way."
+        f"the longest that fits. --context-length {max_context} shows what the whole would need."
     )
-    return replace(shorter, notes=(note, *shorter.notes)) if shorter.fits else shorter
+    return replace(shorter, notes=(note, *shorter.notes))
 
 
 def plan_memory(

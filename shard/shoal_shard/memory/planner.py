@@ -10,6 +10,16 @@ from shoal_shard.memory.plan import Footprint, FreeMemory, MemoryPlan, plan_laun
 from shoal_shard.memory.remedies import Remedy, find_remedies
 from shoal_shard.settings import EngineSettings
 
+# Remedies mostly turn these, and the model need not be built again for them.
+_NOT_IN_THE_MODEL = (
+    "chunked_prefill_size",
+    "disable_cuda_graph",
+    "free_memory",
+    "max_running_requests",
+    "max_total_tokens",
+    "mem_fraction_static",
+)
+
 
 class Planner:
     def __init__(self, config: ModelConfig, *, on_gpu: bool) -> None:
@@ -17,8 +27,7 @@ class Planner:
         self._sizers: dict[EngineSettings, list[RankSizer]] = {}
 
     def plan(self, settings: EngineSettings, free: Sequence[FreeMemory]) -> MemoryPlan:
-        # Remedies mostly turn settings that do not shape the model, which is then built only once.
-        shaping = replace(settings, max_running_requests=None, chunked_prefill_size=None, mem_fraction_static=1)
+        shaping = replace(settings, **{name: getattr(EngineSettings, name) for name in _NOT_IN_THE_MODEL})
         if shaping not in self._sizers:
             self._sizers[shaping] = size_ranks(shaping, self._config, on_gpu=self._on_gpu)
         sizers = self._sizers[shaping]

@@ -51,7 +51,7 @@ def _measure_free(settings: EngineSettings, world: World, local_pids: list[int])
     if world.device.type == "cuda":
         free = _free_on_gpu(world.device, ranks_on_gpu(settings, world.device.index or 0), local_pids)
     else:
-        free = FreeMemory("the CPU", host_free_bytes() // len(local_pids))
+        free = FreeMemory("the CPU", host_free_bytes() // (len(local_pids) * settings.replicas))
     if settings.free_memory:
         cap_bytes = parse_free_memory(settings.free_memory, settings.ranks)[world.rank]
         if cap_bytes < free.free_bytes:

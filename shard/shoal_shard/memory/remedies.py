@@ -1,6 +1,6 @@
 """Changes to a launch that does not fit, each one planned before it is offered."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,29 +76,35 @@ def _more_gpus(settings: EngineSettings) -> Iterator[Change]:
 def find_remedies(settings: EngineSettings, plan: MemoryPlan, replan: Replan, *, on_gpu: bool) -> list[Remedy]:
     """For each knob, the mildest change that fits. Where none does alone, the mildest turn of all of them."""
 
-    def first_fit(changes: Sequence[Change]) -> list[Remedy]:
+    def first_fit(changes: Iterable[Change]) -> list[Remedy]:
         remedies = (_attempt(settings, change, plan, replan) for change in changes)
         return next(([remedy] for remedy in remedies if remedy), [])
 
+    def climb(ladder: Sequence[Change], base: Change) -> list[Remedy]:
+        # If the strongest step fails, so do the others.
+        return first_fit(base | step for step in ladder) if ladder and first_fit([base | ladder[-1]]) else []
+
     ladders = [ladder for knob in _KNOBS if (ladder := knob(settings, plan))]
-    remedies = [remedy for ladder in ladders for remedy in first_fit(ladder)]
-    if ladders and not remedies:
-        bundles = [
-            {name: value for ladder in ladders for name, value in ladder[min(turn, len(ladder) - 1)].items()}
-            for turn in range(max(map(len, ladders)))
-        ]
-        remedies = first_fit(bundles)
+    bundles = [
+        {name: value for ladder in ladders for name, value in ladder[min(turn, len(ladder) - 1)].items()}
+        for turn in range(max(map(len, ladders), default=0))
+    ]
+    remedies = [remedy for ladder in ladders for remedy in climb(ladder, {})] or climb(bundles, {})
     for knob in _LOSSY_KNOBS:
         remedies += first_fit(knob(settings, plan))
-    # On the CPU, more ranks would only share the same memory.
-    return remedies + first_fit(list(_more_gpus(settings))) if on_gpu else remedies
+    if on_gpu:  # On the CPU, more ranks would only share the same memory.
+        remedies += first_fit(_more_gpus(settings))
+        for layout in _more_gpus(settings):
+            remedies = remedies or climb(bundles, layout)
+    return remedies
 
 
 def _attempt(settings: EngineSettings, change: Change, plan: MemoryPlan, replan: Replan) -> Remedy | None:
     free = [rank.free for rank in plan.ranks]
     # The free memory is passed in, and the address plays no part in a plan; both need only be valid.
     try:
-        changed = replace(settings, **change, free_memory=None, dist_init_addr="node0:1")
+        address = settings.dist_init_addr or ("node0:1" if "nnodes" in change else None)
+        changed = replace(settings, **change, free_memory=None, dist_init_addr=address)
         added_ranks = changed.ranks - settings.ranks
         attempt = replan(changed, free + [min(free, key=lambda has: has.free_bytes)] * added_ranks)
     except (ValueError, LaunchError):  # Another flag forbids it, or the model cannot be split that way.

@@ -61,7 +61,7 @@ def check_ranks(settings: EngineSettings, dtype: str) -> list[Finding]:
     """Starts this node's ranks without a model, and has them run the checks of a real start."""
     from shoal_shard.server.network import interface_of, listen  # It needs psutil, which a router may lack.
 
-    alone = replace(settings, tp=len(settings.local_ranks), nnodes=1, node_rank=0, free_memory=None)
+    alone = replace(settings, tp=len(settings.local_ranks), dp=1, nnodes=1, node_rank=0, free_memory=None)
     findings: list[Finding] = []
     with listen("127.0.0.1") as store, _Probes() as probes:
         launch = RankLaunch(

@@ -3,8 +3,10 @@
 import os
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import torch
 
@@ -32,12 +34,7 @@ def join_and_check(
     """Joins the other ranks, and proves the link to them."""
     if settings.disable_p2p:
         os.environ["NCCL_P2P_DISABLE"] = "1"
-    # NCCL tells which transport it chose only in its log. A file without a name leaves nothing behind.
-    with tempfile.TemporaryFile("w+", errors="replace") as nccl_log:
-        wants_own_log = "NCCL_DEBUG_FILE" in os.environ or os.environ.get("NCCL_DEBUG", "VERSION").upper() != "VERSION"
-        if device.type == "cuda" and settings.ranks > 1 and not wants_own_log:
-            path = f"/proc/self/fd/{nccl_log.fileno()}"
-            os.environ |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": path}
+    with _nccl_log(wanted=device.type == "cuda") as nccl_log:
         world = join_world(settings, rank, device, launch)
         group = world.layout.pod
         if group.size == 1:
@@ -46,6 +43,21 @@ def join_and_check(
         transports = nccl_transports(nccl_log.read()) if device.type == "cuda" else ("gloo",)
     result = AllReduce(group.size, 4 * _ELEMENTS, duration_s, wrong_elements, transports)
     return world, [check_all_reduce(result, nodes=settings.nnodes, infiniband=_active_infiniband())]
+
+
+@contextmanager
+def _nccl_log(*, wanted: bool) -> Iterator[IO[str]]:
+    """NCCL tells which transport it chose only in its log. A log that the user has asked for is left alone."""
+    taken = "NCCL_DEBUG_FILE" in os.environ or os.environ.get("NCCL_DEBUG", "VERSION").upper() != "VERSION"
+    with tempfile.TemporaryFile("w+", errors="replace") as file:  # It has no name, so nothing is left behind.
+        ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": f"/proc/self/fd/{file.fileno()}"}
+        variables = ours if wanted and not taken else {}
+        os.environ |= variables
+        try:
+            yield file
+        finally:
+            for name in variables:  # NCCL has the file open by now, and the descriptor's number will be reused.
+                del os.environ[name]
 
 
 def time_all_reduce(group: Group, device: torch.device) -> tuple[float, int]:

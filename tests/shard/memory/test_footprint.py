@@ -1,0 +1,87 @@
+import subprocess
+import sys
+from itertools import accumulate
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from shoal_shard.capacity import resolve_capacity
+from shoal_shard.checkpoint.config import read_config
+from shoal_shard.memory.footprint import RankSizer, meta_parts, size_ranks
+from shoal_shard.parallel.group import Group, Layout
+from shoal_shard.settings import EngineSettings
+from tests.support.checkpoints import CONFIGS, write_config
+from tests.support.engine import LocalShard, random_prompt, request
+
+SMALL = {"hidden_size": 128, "head_dim": 16, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "running"),
+    [
+        ({"vocab_size": 503, "intermediate_size": 8192}, 4),
+        ({"vocab_size": 30_000, "intermediate_size": 64}, 4),
+        ({"vocab_size": 8000, "intermediate_size": 64}, 200),
+    ],
+    ids=["the MLP", "prompt logprobs", "output logprobs"],
+)
+def test_the_plan_bounds_a_real_start_closely_whatever_peaks(tmp_path, sizes, running):
+    write_config(tmp_path, CONFIGS / "qwen3-0.6b", **SMALL | sizes)
+    flags = {"context_length": 256, "max_total_tokens": 512, "max_running_requests": running}
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        shard = LocalShard(tmp_path, load_format="dummy", disable_cuda_graph=True, chunked_prefill_size=256, **flags)
+        shard.run(request(random_prompt(255), 1, prompt_logprobs=True))
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    measured = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    (rank,) = shard.engine.plan.ranks
+    without_slack = rank.peak_bytes - rank.need.slack_bytes  # The profiler sees tensors, and not the allocator.
+    assert measured <= without_slack
+    assert without_slack - rank.need.workspace_bytes <= 1.5 * measured
+
+
+def test_ranks_share_a_sizer_only_where_their_splits_are_equal(tmp_path):
+    uneven = {"num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 6, "intermediate_size": 136}
+    config = read_config(write_config(tmp_path, CONFIGS / "qwen3-0.6b", **uneven))
+    settings = EngineSettings("model", tp=7)
+    capacity = resolve_capacity(settings, 512, on_gpu=False)
+    sizers = size_ranks(settings, config, on_gpu=False)
+    assert 1 < len(set(sizers)) < 7
+    for rank, sizer in enumerate(sizers):
+        parts = meta_parts(settings, config, Layout(Group(rank, 7), Group(rank, 7)), on_gpu=False)
+        assert sizer.footprint(capacity) == RankSizer(config, parts, on_gpu=False).footprint(capacity)
+
+
+def start_on_gpu(name):
+    """The planned peak, the measured one and the free bytes, from a process with a CUDA context of its own."""
+    script = f"""
+from pathlib import Path
+from tests.support.engine import LocalShard, request
+shard = LocalShard(Path({str(CONFIGS / name)!r}), "cuda", load_format="dummy", max_running_requests=None)
+assert len(shard.run(request([5] * 1000, 8))[0].tokens) == 8
+(rank,) = shard.engine.plan.ranks
+print(rank.peak_bytes, shard.engine.peak_bytes, rank.free.free_bytes)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=CONFIGS.parents[2])
+    return map(int, output.splitlines()[-1].split())
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3-0.6b", "qwen3-8b"])
+def test_the_planned_peak_is_just_above_the_measured_one_on_a_gpu(name):
+    planned, measured, _ = start_on_gpu(name)
+    assert 0 <= planned - measured <= 0.03 * torch.cuda.mem_get_info()[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_start_beside_a_process_that_holds_half_the_card():
+    half_bytes = torch.cuda.mem_get_info()[1] // 2
+    held = torch.empty(half_bytes, dtype=torch.uint8, device="cuda")
+    try:
+        planned, measured, free = start_on_gpu("qwen3-0.6b")
+    finally:
+        del held
+        torch.cuda.empty_cache()
+    assert measured <= planned <= 0.9 * free < 0.9 * half_bytes
