@@ -24,6 +24,13 @@ class EngineSettings:
         Literal["auto", "float32", "bfloat16", "float16"],
         "The type of weights, activations and KV. `auto` is float32 on the CPU and the checkpoint's on a GPU.",
     ] = "auto"
+    quantization: Annotated[
+        Literal["gptq", "gptq_marlin", "awq", "awq_marlin", "fp8"] | None,
+        "Default: the checkpoint's, which this must not contradict. `fp8` also quantizes plain weights as they load.",
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"], "`auto` is --dtype. Both others take one byte a value, at some accuracy."
+    ] = "auto"
     tp: Annotated[int, "Ranks that the model is split over.", "--tp-size", "--tensor-parallel-size"] = 1
     dp: Annotated[
         int,
@@ -34,6 +41,12 @@ class EngineSettings:
     enable_dp_attention: Annotated[
         bool, "Give each of --dp shards its own requests and KV pool, while the MLPs and experts span all ranks."
     ] = False
+    ep_size: Annotated[
+        int,
+        "Deal a layer's experts out to this many teams of ranks; a divisor of --tp. Each team splits its own by width.",
+        "--ep",
+        "--expert-parallel-size",
+    ] = 1
     nnodes: Annotated[int, "Machines that the ranks are spread over, evenly. Run the same command on each."] = 1
     node_rank: Annotated[int, "This machine's number, from 0."] = 0
     dist_init_addr: Annotated[str | None, "HOST:PORT on node 0 where the nodes meet.", "--nccl-init-addr"] = None
@@ -88,6 +101,7 @@ class EngineSettings:
         for name, least in (
             ("tp", 1),
             ("dp", 1),
+            ("ep_size", 1),
             ("nnodes", 1),
             ("node_rank", 0),
             ("dist_timeout", 1),
@@ -123,6 +137,9 @@ class EngineSettings:
             raise ValueError(f"--node-rank must be below --nnodes {self.nnodes}, got {self.node_rank}")
         if self.ranks % self.nnodes:
             raise ValueError(f"{self.ranks} ranks cannot be spread evenly over --nnodes {self.nnodes}")
+        if self.tp % self.ep_size:
+            sizes = ", ".join(str(size) for size in range(1, self.tp + 1) if self.tp % size == 0)
+            raise ValueError(f"--ep-size {self.ep_size} must divide --tp {self.tp}: use one of {sizes}")
         if self.tp % self.pod_shards:
             raise ValueError(f"With --enable-dp-attention, --dp {self.dp} must divide --tp {self.tp}")
         if (self.max_running_requests or self.pod_shards) < self.pod_shards:

@@ -22,16 +22,28 @@ TOKENS = torch.randint(503, (70,), generator=torch.Generator().manual_seed(1)).t
 ONE_RANK = Layout()
 
 
-def build(folder, layout=ONE_RANK, dtype=torch.float32, device="cpu", kernels=None):
+def make_parts(layout=ONE_RANK, dtype=torch.float32, device="cpu", kernels=None, **flags):
     kernels = kernels or select_kernels(torch.device("cpu"), plain=True)
-    parts = Parts(kernels, layout, dtype, torch.device(device), PAGE_SIZE * len(PAGES))
-    return build_model(read_config(folder), parts)
+    return Parts(kernels, layout, dtype, torch.device(device), PAGE_SIZE * len(PAGES), **flags)
 
 
-def load(folder, layout=ONE_RANK, dtype=torch.float32):
-    model = build(folder, layout, dtype)
+def build(folder, *arguments, **options):
+    return build_model(read_config(folder), make_parts(*arguments, **options))
+
+
+def load(folder, *arguments, **options):
+    return fill(build(folder, *arguments, **options), folder)
+
+
+def spoil(model):
+    """Makes whatever a loader misses show."""
     for parameter in model.parameters():
-        parameter.fill_(torch.nan)  # so that whatever the loader misses shows
+        parameter.fill_(torch.nan if parameter.is_floating_point() else 99)
+    return model
+
+
+def fill(model, folder):
+    spoil(model)
     load_weights(model, folder, lambda done, total: None)
     return model
 
@@ -74,6 +86,14 @@ def chunked_logits(model, token_ids=TOKENS):
     edges = [0, 19, 30, len(token_ids) - 2, len(token_ids) - 1, len(token_ids)]
     steps = [make_step(token_ids[start:stop], start, kv) for start, stop in pairwise(edges)]
     return torch.cat([model.logits(model(step)) for step in steps])
+
+
+def greedy(model, prompt_ids, n):
+    kv, known, start = empty_kv(model), list(prompt_ids), 0
+    for _ in range(n):
+        hidden, start = model(make_step(known[start:], start, kv)), len(known)
+        known.append(int(model.logits(hidden[-1:]).argmax()))
+    return known[len(prompt_ids) :]
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,8 @@ def _scale_runs(weights: Tensor, zeros: Tensor | None, scales: Tensor, run: int)
     runs = (F.pad(weights, (0, -inputs % run)) if inputs % run else weights).unflatten(-1, (-1, run))
     if zeros is not None:
         runs.sub_(zeros.unsqueeze(-1))
-    return runs.mul_(scales.unsqueeze(-1)).flatten(-2)[..., :inputs]
+    scaled: Tensor = runs.mul_(scales.unsqueeze(-1))
+    return scaled.flatten(-2)[..., :inputs]
 
 
 def _tile_rows(inputs: int, tile_weights: int) -> int:

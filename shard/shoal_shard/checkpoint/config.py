@@ -4,9 +4,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal_shard.checkpoint import files
+from shoal_shard.checkpoint import experts, files
+from shoal_shard.checkpoint.experts import ExpertsConfig
 from shoal_shard.checkpoint.fields import Fields
-from shoal_shard.checkpoint.rope import RopeConfig, read_rope
+from shoal_shard.checkpoint.packing import Packing, read_packing
+from shoal_shard.checkpoint.rope import RopeConfig, YarnScaling, read_rope
+
+NEXTN = "DeepseekV3ForCausalLMNextN"  # a draft layer that was exported from its model
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    """The widths of multi-head latent attention. The rotated part of a query or key is `head_dim` wide."""
+
+    query_rank: int | None  # None makes the queries with one matrix
+    latent_dim: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    embedding: float = 1.0
+    residual: float = 1.0  # of what each block adds to the residual stream
+    logits: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -28,11 +49,19 @@ class ModelConfig:
     tied_head: bool
     max_context: int
     eos_token_ids: tuple[int, ...]
+    attention_scale: float
+    multipliers: Multipliers
+    latent: LatentConfig | None
+    experts: ExpertsConfig | None
+    nextn_layers: int  # draft layers that may be stored after the model's own
+    packing: Packing | None
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.experts is not None and layer not in self.experts.dense_layers
 
 
 def _sliding_window(config: Fields) -> int | None:
-    """Null turns the window off, while leaving the key out does not."""
-    return None if config.values.get("sliding_window", 0) is None else config.integer("sliding_window", 4096)
+    return None if config.is_null("sliding_window") else config.integer("sliding_window", 4096)
 
 
 def _by_layer(config: Fields, layers: int, window: int | None, first_sliding: int = 0) -> tuple[int | None, ...]:
@@ -62,12 +91,26 @@ def _qwen_windows(config: Fields, layers: int) -> tuple[int | None, ...]:
     return _by_layer(config, layers, window, config.integer("max_window_layers", 28, least=0))
 
 
+def _mixtral_windows(config: Fields, layers: int) -> tuple[int | None, ...]:
+    return (_sliding_window(config) if config.has("sliding_window") else None,) * layers
+
+
+def _qwen_moe_windows(config: Fields, layers: int) -> tuple[int | None, ...]:
+    return (_sliding_window(config) if config.flag("use_sliding_window") else None,) * layers
+
+
 @dataclass(frozen=True)
 class _Dialect:
     """Where one family reads its config differently from the others."""
 
     windows: Callable[[Fields, int], tuple[int | None, ...]]
+    experts: Callable[[Fields], ExpertsConfig] | None = None
     default_head_dim: int | None = None
+    default_norm_eps: float = 1e-6
+    default_theta: float = 10_000
+    latent: bool = False
+    multipliers: bool = False
+    nextn: bool = False
 
 
 ARCHITECTURES = {
@@ -75,6 +118,12 @@ ARCHITECTURES = {
     "MistralForCausalLM": _Dialect(_mistral_windows),
     "Qwen2ForCausalLM": _Dialect(_qwen_windows),
     "Qwen3ForCausalLM": _Dialect(_qwen_windows, default_head_dim=128),
+    "MixtralForCausalLM": _Dialect(_mixtral_windows, experts.mixtral_experts, default_norm_eps=1e-5, default_theta=1e6),
+    "Qwen3MoeForCausalLM": _Dialect(_qwen_moe_windows, experts.qwen_experts),
+    "GraniteMoeForCausalLM": _Dialect(_no_windows, experts.mixtral_experts, multipliers=True),
+    "DeepseekV2ForCausalLM": _Dialect(_no_windows, experts.deepseek_v2_experts, latent=True),
+    "DeepseekV3ForCausalLM": _Dialect(_no_windows, experts.deepseek_v3_experts, latent=True, nextn=True),
+    NEXTN: _Dialect(_no_windows, experts.deepseek_v3_experts, latent=True),
 }
 
 # Settings that would change the output if they were on, and that no layer here implements.
@@ -100,10 +149,14 @@ def read_config(folder: Path) -> ModelConfig:
     kv_heads = config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.wrong("num_key_value_heads", f"it must divide `num_attention_heads`, which is {heads}")
-    head_dim = config.integer("head_dim", dialect.default_head_dim or hidden_size // heads)
+    latent = _latent(config) if dialect.latent else None
+    head_key = "qk_rope_head_dim" if latent else "head_dim"
+    head_dim = config.integer(head_key, None if latent else dialect.default_head_dim or hidden_size // heads)
     if head_dim % 2:
-        raise config.wrong(config.spelling("head_dim", "hidden_size"), f"RoPE cannot pair up heads of width {head_dim}")
-    rope = read_rope(config)
+        raise config.wrong(config.spelling(head_key, "hidden_size"), f"RoPE cannot pair up heads of width {head_dim}")
+    rope = read_rope(config, dialect.default_theta)
+    scale = config.number("attention_multiplier", 1) if dialect.multipliers else _scale(head_dim, latent, rope)
+    nextn_key = config.spelling("num_nextn_predict_layers", "num_mtp_layers")
     return ModelConfig(
         architecture=architecture,
         dtype=config.choice(config.spelling("dtype", "torch_dtype"), ("bfloat16", "float16", "float32"), "float32"),
@@ -117,12 +170,43 @@ def read_config(folder: Path) -> ModelConfig:
         windows=dialect.windows(config, layers),
         attention_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
-        norm_eps=config.number("rms_norm_eps", 1e-6),
+        norm_eps=config.number("rms_norm_eps", dialect.default_norm_eps),
         rope=rope,
         tied_head=config.flag("tie_word_embeddings"),
         max_context=rope.context(config.integer("max_position_embeddings")),
         eos_token_ids=_eos_token_ids(folder, config, vocab_size),
+        attention_scale=scale,
+        multipliers=_multipliers(config) if dialect.multipliers else Multipliers(),
+        latent=latent,
+        experts=dialect.experts(config) if dialect.experts else None,
+        nextn_layers=config.integer(nextn_key, 1, least=0) if dialect.nextn else 0,
+        packing=read_packing(folder, config),
     )
+
+
+def _latent(config: Fields) -> LatentConfig:
+    if config.flag("attention_bias"):
+        raise config.wrong("attention_bias", "Shoal's latent attention has no biases")
+    if not config.flag("rope_interleave", True):
+        raise config.wrong("rope_interleave", "Shoal's latent attention rotates adjacent pairs")
+    return LatentConfig(
+        query_rank=None if config.is_null("q_lora_rank") else config.integer("q_lora_rank", 1536),
+        latent_dim=config.integer("kv_lora_rank"),
+        key_dim=config.integer("qk_nope_head_dim"),
+        value_dim=config.integer("v_head_dim"),
+    )
+
+
+def _scale(head_dim: int, latent: LatentConfig | None, rope: RopeConfig) -> float:
+    if latent is None:
+        return float(head_dim**-0.5)
+    magnitude = rope.scaling.latent_magnitude if isinstance(rope.scaling, YarnScaling) else 1
+    return float((latent.key_dim + head_dim) ** -0.5 * magnitude**2)
+
+
+def _multipliers(config: Fields) -> Multipliers:
+    embedding, residual = config.number("embedding_multiplier", 1), config.number("residual_multiplier", 1)
+    return Multipliers(embedding, residual, 1 / config.number("logits_scaling", 1))
 
 
 def _read(path: Path) -> Fields:
@@ -130,9 +214,6 @@ def _read(path: Path) -> Fields:
 
 
 def _refuse_unimplemented(config: Fields) -> None:
-    for key in ("quantization_config", "compression_config", "quantization"):
-        if config.values.get(key):
-            raise config.wrong(key, "quantized checkpoints are not supported yet: use the unquantized model")
     for key in _UNIMPLEMENTED:
         if config.values.get(key):
             raise config.wrong(key, "Shoal does not implement that")

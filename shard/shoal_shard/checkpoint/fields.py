@@ -21,6 +21,10 @@ class Fields:
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
+    def is_null(self, key: str) -> bool:
+        """For the few keys where null turns something off, while leaving the key out does not."""
+        return key in self.values and self.values[key] is None
+
     def spelling(self, *keys: str) -> str:
         """The first of several names for one setting that the file uses, or else the first of them."""
         return next((key for key in keys if self.has(key)), keys[0])
@@ -57,6 +61,18 @@ class Fields:
             raise self.wrong(key, "it must be a list of names")
         if not all(isinstance(value, str) and value in supported for value in values):
             raise self.wrong(key, f"Shoal supports {', '.join(supported)}")
+        return values
+
+    def integers(self, key: str) -> list[int]:
+        values = self._get(key, [])
+        if not isinstance(values, list) or any(type(value) is not int for value in values):
+            raise self.wrong(key, "it must be a list of integers")
+        return values
+
+    def names(self, key: str) -> list[str]:
+        values = self._get(key, [])
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+            raise self.wrong(key, "it must be a list of names")
         return values
 
     def token_ids(self, key: str) -> list[int]:

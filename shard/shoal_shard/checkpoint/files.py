@@ -5,6 +5,8 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from shoal_shard.errors import LaunchError
 
 CONFIG = "config.json"
@@ -80,6 +82,18 @@ def weight_names(folder: Path, present: Collection[str]) -> list[str]:
     if names:
         return sorted(names)
     raise LaunchError(f"{folder} has no {WEIGHTS} or {WEIGHTS_INDEX}. {advice_without_weights(present)}")
+
+
+def tensor_names(folder: Path) -> list[str]:
+    """The stored tensors, as far as the files at hand tell. What is absent or damaged is the loader's to report."""
+    present = names_in(folder)
+    try:
+        file_names = weight_names(folder, present)
+        if WEIGHTS not in present and WEIGHTS_INDEX in present:
+            return list(read_json(folder / WEIGHTS_INDEX)["weight_map"])
+        return [name for file_name in file_names for name in safe_open(folder / file_name, "numpy").offset_keys()]
+    except (LaunchError, OSError, SafetensorError):
+        return []
 
 
 def advice_without_weights(present: Collection[str]) -> str:

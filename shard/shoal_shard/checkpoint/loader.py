@@ -7,13 +7,12 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoal_shard.checkpoint import files
-from shoal_shard.checkpoint.slices import Slice, slices_of
+from shoal_shard.checkpoint.slices import Slice, Stored, slices_of, stored_layers
 from shoal_shard.errors import LaunchError
 
-_FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 # Older transformers saved these with the weights. They follow from the config.
 _DERIVED_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 # Pages of a mapped file count as this process's memory until it is unmapped, so it is reopened after this much.
@@ -34,9 +33,9 @@ class _Read:
     piece: Slice
 
 
-def load_weights(model: nn.Module, folder: Path, progress: Callable[[int, int], None]) -> None:
+def load_weights(model: Stored, folder: Path, progress: Callable[[int, int], None]) -> None:
     """Reads this rank's slices, after checking every header. `progress` gets the bytes done and the bytes in all."""
-    reads, repeats = _account(slices_of(model), _read_headers(folder), folder)
+    reads, repeats = _account(model, _read_headers(folder), folder)
     done_bytes, total_bytes = 0, sum(read.piece.target.nbytes for read in reads + repeats)
     progress(done_bytes, total_bytes)
     for apply, batch in ((_fill, reads), (_compare, repeats)):
@@ -44,13 +43,24 @@ def load_weights(model: nn.Module, folder: Path, progress: Callable[[int, int], 
             apply(read, block)
             done_bytes += read.piece.target.nbytes
             progress(done_bytes, total_bytes)
+    for layer in stored_layers(model):
+        layer.finish()
 
 
-def load_dummy(model: nn.Module) -> None:
+def load_dummy(model: Stored) -> None:
     """Random weights that depend only on which block they stand for, so that replicas of it agree."""
     for piece in slices_of(model):
         seed = zlib.crc32(f"{piece.name} {piece.index}".encode())
-        piece.target.uniform_(*piece.dummy_range, generator=torch.Generator(piece.target.device).manual_seed(seed))
+        target, (low, high) = piece.target, piece.dummy_range
+        generator = torch.Generator(target.device).manual_seed(seed)
+        if not target.is_floating_point():
+            target.random_(int(low), int(high), generator=generator)
+        elif target.element_size() == 1:  # Torch draws no FP8.
+            target.copy_(torch.empty_like(target, dtype=torch.float16).uniform_(low, high, generator=generator))
+        else:
+            target.uniform_(low, high, generator=generator)
+    for layer in stored_layers(model):
+        layer.finish()
 
 
 def _read_headers(folder: Path) -> dict[str, _Header]:
@@ -76,13 +86,13 @@ def _open(path: Path) -> safe_open:
         ) from None
 
 
-def _account(slices: list[Slice], headers: dict[str, _Header], folder: Path) -> tuple[list[_Read], list[_Read]]:
+def _account(model: Stored, headers: dict[str, _Header], folder: Path) -> tuple[list[_Read], list[_Read]]:
     """What to read, and the second copies of tied tensors. Raises unless the model and the files match exactly."""
     reads, repeats = [], []
     missing, mismatched = [], []
-    for piece in slices:
+    for piece in slices_of(model):
         found = [_Read(headers[name].path, name, piece) for name in (piece.name, piece.tied_name) if name in headers]
-        if not found:
+        if not found and not piece.optional:
             missing.append(f"{piece.name} is missing")
         reads += found[:1]
         repeats += found[1:]
@@ -91,13 +101,13 @@ def _account(slices: list[Slice], headers: dict[str, _Header], folder: Path) -> 
         where = f"{read.name} in {read.path.name}"
         if header.shape != wanted:
             mismatched.append(f"{where} has the shape {list(header.shape)}, but the config implies {list(wanted)}")
-        elif header.dtype not in _FLOAT_DTYPES:
-            mismatched.append(f"{where} has the type {header.dtype}, but must be one of {', '.join(_FLOAT_DTYPES)}")
+        elif header.dtype not in (dtypes := read.piece.dtypes):
+            mismatched.append(f"{where} has the type {header.dtype}, but must be one of {', '.join(dtypes)}")
     used = {read.name for read in reads + repeats}
     unexpected = [
         f"{name} in {header.path.name} is unexpected"
         for name, header in headers.items()
-        if name not in used and not name.endswith(_DERIVED_SUFFIXES)
+        if name not in used and not name.endswith(_DERIVED_SUFFIXES) and not model.leaves(name)
     ]
     if lines := _first_few(missing) + _first_few(mismatched) + _first_few(unexpected):
         advice = f"Check that the download is complete, and that {files.CONFIG} belongs to these weights."
@@ -106,6 +116,7 @@ def _account(slices: list[Slice], headers: dict[str, _Header], folder: Path) -> 
 
 
 def _first_few(problems: list[str], shown: int = 5) -> list[str]:
+    problems = list(dict.fromkeys(problems))  # Several slices may come from one tensor.
     return problems if len(problems) <= shown else [*problems[:shown], f"and {len(problems) - shown} more like these"]
 
 
@@ -113,7 +124,7 @@ def _blocks(reads: list[_Read]) -> Iterator[tuple[_Read, Tensor]]:
     """Each block as a view of its mapped file, so that only the pages under it are read."""
     mapped_path, mapped_bytes = None, 0
     for read in sorted(reads, key=lambda read: (read.path, read.name)):
-        if read.piece.target.numel() == 0:
+        if any(share.size == 0 for share in read.piece.block):
             continue
         if read.path != mapped_path or mapped_bytes > _MAPPED_BYTES:
             file, mapped_path, mapped_bytes = _open(read.path), read.path, 0
@@ -123,7 +134,13 @@ def _blocks(reads: list[_Read]) -> Iterator[tuple[_Read, Tensor]]:
 
 
 def _fill(read: _Read, block: Tensor) -> None:
-    read.piece.target.copy_(block)
+    target, convert = read.piece.target, read.piece.convert
+    if convert is not None:
+        try:
+            block = convert(block.to(target.device))
+        except ValueError as error:
+            raise LaunchError(f"{read.name} in {read.path} {error}.") from None
+    target.copy_(block)
 
 
 def _compare(read: _Read, block: Tensor, rows_at_once: int = 1024) -> None:

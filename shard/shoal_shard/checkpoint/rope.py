@@ -28,6 +28,7 @@ class YarnScaling:
     fast_turns: float
     truncate: bool  # whether the blend starts and ends on whole pairs
     magnitude: float  # multiplies the cosines and sines
+    latent_magnitude: float  # multiplies the whole queries and keys of latent attention
 
 
 Scaling = LinearScaling | Llama3Scaling | YarnScaling
@@ -55,7 +56,7 @@ _KEYS_BY_TYPE = {
 }
 
 
-def read_rope(config: Fields) -> RopeConfig:
+def read_rope(config: Fields, default_theta: float) -> RopeConfig:
     # Model cards tell users to add `rope_scaling` by hand, so it wins over `rope_parameters`, as in transformers.
     saved, added = config.section("rope_parameters"), config.section("rope_scaling")
     rope = added if added.values else saved
@@ -67,7 +68,7 @@ def read_rope(config: Fields) -> RopeConfig:
         if fields.number("partial_rotary_factor", 1) != 1:
             raise fields.wrong("partial_rotary_factor", "Shoal rotates whole heads only")
     has_theta = next((fields for fields in (rope, config, saved) if fields.has("rope_theta")), config)
-    return RopeConfig(has_theta.number("rope_theta", 10_000, above=1), _read_scaling(kind, rope, config))
+    return RopeConfig(has_theta.number("rope_theta", default_theta, above=1), _read_scaling(kind, rope, config))
 
 
 def _read_scaling(kind: str, rope: Fields, config: Fields) -> Scaling | None:
@@ -92,11 +93,15 @@ def _read_scaling(kind: str, rope: Fields, config: Fields) -> Scaling | None:
         fast_turns=rope.number("beta_fast", 32),
         truncate=rope.flag("truncate", True),
         magnitude=rope.number("attention_factor", _yarn_magnitude(rope, factor)),
+        latent_magnitude=_mscale(rope, "mscale_all_dim", factor) if rope.values.get("mscale_all_dim") else 1,
     )
 
 
 def _yarn_magnitude(rope: Fields, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
-    return 1 + growth
+        return _mscale(rope, "mscale", factor) / _mscale(rope, "mscale_all_dim", factor)
+    return _mscale(rope, None, factor)
+
+
+def _mscale(rope: Fields, key: str | None, factor: float) -> float:
+    return 1 + 0.1 * math.log(max(factor, 1)) * (rope.number(key) if key else 1)

@@ -11,6 +11,10 @@ from shoal_shard.layers.rotary import Rotary
 from shoal_shard.parallel.split import Share, split_heads
 from shoal_shard.step import KVShape, Step
 
+# Random attention averages over the context. At full strength it would make the tokens of a deep model alike, and
+# they would all choose the same experts.
+DUMMY_OUTPUT_GAIN = 0.05
+
 
 class Attention(nn.Module):
     def __init__(
@@ -33,8 +37,8 @@ class Attention(nn.Module):
         heads, kv_heads = split_heads(config.heads, config.kv_heads, self.group.size)[self.group.rank]
         if window is not None and window >= parts.context_length:
             window = None  # it hides nothing, and layers without one share a plan
-        self.shape = AttentionShape(heads.size, kv_heads.size, head_dim, head_dim**-0.5, window)
-        self.kv_shape = KVShape(layers=1, parts=2, heads=kv_heads.size, head_dim=head_dim, dtype=parts.dtype)
+        self.shape = AttentionShape(heads.size, kv_heads.size, head_dim, config.attention_scale, window)
+        self.kv_shape = KVShape(layers=1, parts=2, heads=kv_heads.size, head_dim=head_dim, dtype=parts.kv_dtype)
 
         hidden = Share.whole(config.hidden_size)
         fused = [
@@ -43,7 +47,9 @@ class Attention(nn.Module):
             Projection(f"{name}.v_proj", kv_heads.times(head_dim)),
         ]
         self.qkv = Linear(parts, hidden, fused, bias=qkv_bias)
-        self.output = Linear(parts, heads.times(head_dim), [Projection(f"{name}.o_proj", hidden)], bias=output_bias)
+        output = Projection(f"{name}.o_proj", hidden)
+        self.output = Linear(parts, heads.times(head_dim), [output], bias=output_bias, dummy_gain=DUMMY_OUTPUT_GAIN)
+        self.output_scale = config.multipliers.residual
         self.query_norm = RMSNorm(parts, f"{name}.q_norm", head_dim, config.norm_eps) if qk_norm else None
         self.key_norm = RMSNorm(parts, f"{name}.k_norm", head_dim, config.norm_eps) if qk_norm else None
 
@@ -55,7 +61,7 @@ class Attention(nn.Module):
         )
         x = attend(x, cache)
         x = self.output(x.flatten(1))
-        return self.group.all_reduce(x)
+        return self.group.all_reduce(x if self.output_scale == 1 else x.mul_(self.output_scale))
 
     def activation_elements(self, tokens: int) -> int:
         """The most that is live at once, besides the input. The rotated queries may be a view of something wider."""

@@ -8,7 +8,10 @@ from torch import Tensor, nn
 from shoal_kernels.interface import AttentionShape
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.layers.attention import Attention
+from shoal_shard.layers.latent_attention import LatentAttention
+from shoal_shard.layers.linear import Linear
 from shoal_shard.layers.mlp import GatedMLP
+from shoal_shard.layers.moe import MixtureOfExperts
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.step import Step
@@ -17,7 +20,14 @@ from shoal_shard.step import Step
 class DecoderLayer(nn.Module):
     """The four blocks of a layer. `Decoder` runs them, since a call here would keep the layer's inputs alive."""
 
-    def __init__(self, parts: Parts, config: ModelConfig, name: str, attention: Attention, mlp: GatedMLP) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        config: ModelConfig,
+        name: str,
+        attention: Attention | LatentAttention,
+        mlp: GatedMLP | MixtureOfExperts,
+    ) -> None:
         super().__init__()
         self.attention_norm = RMSNorm(parts, f"{name}.input_layernorm", config.hidden_size, config.norm_eps)
         self.attention = attention
@@ -42,7 +52,8 @@ class Decoder(nn.Module):
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
         kernels, layout = self.parts.kernels, self.parts.layout
         caches = step.kv.unbind()
-        plans = {shape: kernels.plan_attention(step.attention, shape, caches[0]) for shape in self.attention_shapes}
+        plan = kernels.plan_latent_attention if self.attention_shapes[0].latent else kernels.plan_attention
+        plans = {shape: plan(step.attention, shape, caches[0]) for shape in self.attention_shapes}
         residual = None
         for layer, cache in zip(self.layers, caches, strict=True):
             hidden, residual = layer.attention_norm(hidden, residual)
@@ -61,5 +72,7 @@ class Decoder(nn.Module):
         for layer in self.layers:
             stages.append(own + layer.attention.activation_elements(tokens))
             stages.append(everyones + layer.mlp.activation_elements(pod_tokens))
+        blocks = (block for block in self.modules() if isinstance(block, Linear | MixtureOfExperts))
+        workspace_bytes = max(self.norm.workspace_bytes(tokens), *(each.workspace_bytes(pod_tokens) for each in blocks))
         # The caller's input and the residual stream are live throughout.
-        return (2 * own + max(stages)) * self.parts.dtype.itemsize
+        return (2 * own + max(stages)) * self.parts.dtype.itemsize + workspace_bytes

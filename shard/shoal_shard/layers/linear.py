@@ -1,14 +1,18 @@
 """Matrix multiplication by one rank's block of one or more checkpoint matrices."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
-from torch import Tensor
-from torch.nn import functional
+import torch
+from torch import Tensor, nn
 
+from shoal_kernels.linear.plain import dequantize
+from shoal_shard.checkpoint.packing import Form, Fp8Form, Int4Form
 from shoal_shard.checkpoint.slices import Slice, Stored
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.weights.base import Cut, Source, Weight, blank_bias
+from shoal_shard.layers.weights.forms import make_weight
 from shoal_shard.parallel.split import Share
 
 
@@ -20,40 +24,87 @@ class Projection:
     outputs: Share
 
 
-def unit_gain_range(inputs: int) -> tuple[float, float]:
-    """Uniform weights in this range give outputs as large as their inputs."""
-    bound = math.sqrt(3 / inputs)
-    return -bound, bound
-
-
 class Linear(Stored):
-    """Projections of the same input, fused so that their outputs stand side by side.
+    """Projections of the same input, whose outputs stand side by side. They are one matrix where their forms allow.
 
     With a share of the inputs, the result is a partial sum for the caller to reduce. Only the rank that holds the
-    first input adds the bias, so that the sum has it once. No other layer knows how a matrix is stored.
+    first input adds the bias, so that the sum has it once.
     """
 
-    def __init__(self, parts: Parts, inputs: Share, projections: Sequence[Projection], *, bias: bool) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        inputs: Share,
+        projections: Sequence[Projection],
+        *,
+        bias: bool,
+        dummy_gain: float = 1.0,
+        usually_packed: bool = True,
+    ) -> None:
         super().__init__()
+        self.parts = parts
         self.inputs = inputs
-        self.projections = tuple(projections)
         self.width = sum(projection.outputs.size for projection in projections)
-        self.weight = parts.parameter(self.width, inputs.size)
+        forms = [parts.form_of(projection.name, usually_packed=usually_packed) for projection in projections]
+        # With act-order, each projection groups the inputs in its own way.
+        fused = len(set(forms)) == 1 and not (isinstance(forms[0], Int4Form) and forms[0].act_order)
+        runs = [projections] if fused else [[projection] for projection in projections]
+        self.runs = tuple(_fuse(parts, form, inputs, run, dummy_gain) for form, run in zip(forms, runs, strict=False))
+        self.registered = nn.ModuleList(weight for weight, _ in self.runs)
         self.stores_bias = bias
         self.bias = parts.parameter(self.width) if bias and inputs.start == 0 else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+        linear = self.parts.kernels.linear
+        if len(self.runs) == 1:
+            return linear(x, self.runs[0][0].matrix, self.bias)
+        out = torch.cat([linear(x, weight.matrix, None) for weight, _ in self.runs], dim=1)
+        return out if self.bias is None else out.add_(self.bias)
+
+    def workspace_bytes(self, tokens: int) -> int:
+        if self.width == 0 or self.inputs.size == 0:
+            return 0
+        kernels, dtype = self.parts.kernels, self.parts.dtype
+        unjoined = 0 if len(self.runs) == 1 else tokens * self.width * dtype.itemsize
+        return unjoined + max(kernels.linear_workspace_bytes(weight.matrix, tokens, dtype) for weight, _ in self.runs)
 
     def slices(self) -> Iterator[Slice]:
-        dummy_range = unit_gain_range(self.inputs.total)
         first_row = 0
-        for projection in self.projections:
-            name, outputs = projection.name, projection.outputs
-            rows = slice(first_row, first_row + outputs.size)
-            first_row = rows.stop
-            yield Slice(f"{name}.weight", (outputs, self.inputs), self.weight[rows], dummy_range)
-            if self.bias is not None:
-                yield Slice(f"{name}.bias", (outputs,), self.bias[rows], dummy_range)
-            elif self.stores_bias:
-                yield Slice(f"{name}.bias", (Share(0, 0, outputs.total),), self.weight.new_empty(0), dummy_range)
+        for weight, sources in self.runs:
+            for source in sources:
+                yield from weight.slices(source)
+                name, outputs, bound = f"{source.name}.bias", source.outputs, weight.cut.dummy_bound
+                if self.bias is not None:
+                    yield Slice(name, (outputs,), self.bias[first_row : first_row + outputs.size], (-bound, bound))
+                elif self.stores_bias:
+                    yield Slice(name, (outputs,), torch.empty(0), (0, 0)).unread()
+                else:
+                    yield from blank_bias(self.parts, source)
+                first_row += outputs.size
+
+
+class Unpacked(Stored):
+    """A small matrix that kernels take as a plain tensor, even if the checkpoint has it packed."""
+
+    tensor: Tensor  # [outputs, inputs]
+
+    def __init__(self, parts: Parts, inputs: int, projection: Projection, *, usually_packed: bool) -> None:
+        super().__init__()
+        form = parts.packing and parts.packing.form
+        usually_packed = usually_packed and not (isinstance(form, Fp8Form) and form.on_load)
+        self.stored = Linear(parts, Share.whole(inputs), [projection], bias=False, usually_packed=usually_packed)
+        matrix = self.stored.runs[0][0].matrix
+        self.tensor = matrix if isinstance(matrix, Tensor) else parts.parameter(*matrix.shape)
+
+    def finish(self) -> None:
+        if not isinstance(matrix := self.stored.runs[0][0].matrix, Tensor):
+            self.tensor.copy_(dequantize(matrix))
+
+
+def _fuse(
+    parts: Parts, form: Form | None, inputs: Share, projections: Sequence[Projection], dummy_gain: float
+) -> tuple[Weight, list[Source]]:
+    *firsts, rows = accumulate((projection.outputs.size for projection in projections), initial=0)
+    sources = [Source(each.name, each.outputs, first) for each, first in zip(projections, firsts, strict=True)]
+    starts = (*firsts, *(projection.outputs.start for projection in projections))
+    return make_weight(parts, form, Cut(sources[0].name, rows, inputs, starts, dummy_gain=dummy_gain)), sources

@@ -1,29 +1,32 @@
 """The gated feed-forward block, split by width over the ranks of a pod."""
 
+import torch
 from torch import Tensor, nn
 
 from shoal_shard.layers.linear import Linear, Projection
 from shoal_shard.layers.parts import Parts
-from shoal_shard.parallel.split import Share, split
+from shoal_shard.parallel.split import Share, spread
 
 
 class GatedMLP(nn.Module):
-    """Returns this rank's partial sum, which the decoder reduces."""
+    """Returns this rank's partial sum, which the decoder reduces. A narrow one leaves the last ranks nothing."""
 
     def __init__(self, parts: Parts, name: str, hidden_size: int, width: int, *, bias: bool) -> None:
         super().__init__()
         self.kernels = parts.kernels
         pod = parts.layout.pod
         hidden = Share.whole(hidden_size)
-        inner = split(width, pod.size, "MLP columns", parts.split_unit)[pod.rank]
+        self.inner = inner = spread(width, pod.size, parts.split_unit)[pod.rank]
         fused = [Projection(f"{name}.gate_proj", inner), Projection(f"{name}.up_proj", inner)]
         self.gate_up = Linear(parts, hidden, fused, bias=bias)
         self.down = Linear(parts, inner, [Projection(f"{name}.down_proj", hidden)], bias=bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if self.inner.size == 0:
+            return torch.zeros_like(hidden)
         partial: Tensor = self.down(self.kernels.swiglu(self.gate_up(hidden)))
         return partial
 
     def activation_elements(self, tokens: int) -> int:
         """The most that is live at once, besides the input."""
-        return tokens * (self.down.inputs.size + max(self.gate_up.width, self.down.width))
+        return tokens * (self.inner.size + max(self.gate_up.width, self.down.width))

@@ -1,12 +1,17 @@
 """What layers are built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from shoal_kernels.interface import Kernels
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.checkpoint.packing import Form, Packing, choose_packing
+from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.group import Layout
+
+ALIGNED = 8  # Tensor cores want rows and columns in multiples of this.
 
 
 @dataclass(frozen=True)
@@ -18,12 +23,30 @@ class Parts:
     dtype: torch.dtype
     device: torch.device
     context_length: int
+    ep_size: int = 1  # this and the next two are the flags of the same names
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    packing: Packing | None = None  # see `for_checkpoint`
+
+    def for_checkpoint(self, config: ModelConfig) -> "Parts":
+        """Settles how one checkpoint's matrices are held, and refuses flags that do not suit it."""
+        if self.ep_size > 1 and config.experts is None:
+            raise LaunchError(f"--ep-size {self.ep_size} splits experts, but {config.architecture} has none.")
+        return replace(self, packing=choose_packing(config.packing, self.quantization))
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.dtype if self.kv_cache_dtype == "auto" else torch.float8_e4m3fn
 
     @property
     def split_unit(self) -> int:
-        """Matrices are split in multiples of this many rows or columns, which keeps them aligned for tensor cores."""
-        return 8
+        """An MLP is split in multiples of this many columns."""
+        return self.packing.form.split_unit if self.packing else ALIGNED
 
-    def parameter(self, *shape: int) -> nn.Parameter:
+    def form_of(self, layer: str, *, usually_packed: bool = True) -> Form | None:
+        """None stands for a plain matrix."""
+        return self.packing.form_of(layer, usually_packed=usually_packed) if self.packing else None
+
+    def parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         """Uninitialized until the loader fills it."""
-        return nn.Parameter(torch.empty(shape, dtype=self.dtype, device=self.device), requires_grad=False)
+        return nn.Parameter(torch.empty(shape, dtype=dtype or self.dtype, device=self.device), requires_grad=False)

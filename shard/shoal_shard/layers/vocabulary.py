@@ -1,5 +1,6 @@
 """The embedding and the head, split by tokens over the ranks of a shard."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -7,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoal_shard.checkpoint.slices import Slice, Stored
-from shoal_shard.layers.linear import unit_gain_range
-from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.parts import ALIGNED, Parts
 from shoal_shard.parallel.split import Share, split
 
 
@@ -22,7 +22,7 @@ class TokenMatrix(Stored):
         self.name = name
         self.tied_name = tied_name
         self.group = parts.layout.shard
-        self.shares = split(vocab_size, self.group.size, "tokens", parts.split_unit)
+        self.shares = split(vocab_size, self.group.size, "tokens", ALIGNED)
         self.own = self.shares[self.group.rank]
         self.weight = parts.parameter(self.own.size, hidden_size)
 
@@ -53,4 +53,5 @@ class TokenMatrix(Stored):
         hidden_size = self.weight.shape[1]
         block = (self.own, Share.whole(hidden_size))
         tied_name = self.tied_name and f"{self.tied_name}.weight"
-        yield Slice(f"{self.name}.weight", block, self.weight, unit_gain_range(hidden_size), tied_name)
+        bound = math.sqrt(3 / hidden_size)  # gives logits of unit variance
+        yield Slice(f"{self.name}.weight", block, self.weight, (-bound, bound), tied_name)

@@ -4,9 +4,12 @@ from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.layers.attention import Attention
 from shoal_shard.layers.decoder import DecoderLayer
 from shoal_shard.layers.mlp import GatedMLP
+from shoal_shard.layers.moe import ExpertNames, MixtureOfExperts
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.rotary import Rotary
 from shoal_shard.models.causal_lm import CausalLM
+
+_USUAL_NAMES = ExpertNames()
 
 
 def llama(config: ModelConfig, parts: Parts) -> CausalLM:
@@ -27,6 +30,7 @@ def llama_like(
     output_bias: bool = False,
     mlp_bias: bool = False,
     qk_norm: bool = False,
+    experts: ExpertNames = _USUAL_NAMES,
 ) -> CausalLM:
     rotary = Rotary(parts, config.rope, config.head_dim)
     layers = []
@@ -42,6 +46,10 @@ def llama_like(
             output_bias=output_bias,
             qk_norm=qk_norm,
         )
-        mlp = GatedMLP(parts, f"{name}.mlp", config.hidden_size, config.intermediate_size, bias=mlp_bias)
+        mlp = (
+            MixtureOfExperts(parts, config, name, experts)
+            if config.is_sparse(index)
+            else GatedMLP(parts, f"{name}.mlp", config.hidden_size, config.intermediate_size, bias=mlp_bias)
+        )
         layers.append(DecoderLayer(parts, config, name, attention, mlp))
     return CausalLM(parts, config, layers)

@@ -1,4 +1,4 @@
-"""The dense Qwen models, which differ from Llama only inside attention."""
+"""The Qwen models, which differ from Llama inside attention. Qwen3-MoE is Qwen3 with experts."""
 
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.layers.parts import Parts

@@ -25,9 +25,14 @@ class Share:
         """The same share, counted in the elements of things that are `width` wide."""
         return Share(self.start * width, self.stop * width, self.total * width)
 
+    def blocks(self, size: int) -> "Share":
+        """The blocks that this share touches, when the things come in blocks of `size`."""
+        first = self.start // size
+        return Share(first, -(-self.stop // size) if self.size else first, -(-self.total // size))
+
 
 def split(total: int, ranks: int, what: str, unit: int = 1) -> list[Share]:
-    """Each rank's share, in whole units of which the last may be partial. Earlier ranks take the extra ones."""
+    """As `spread`, for things of which every rank needs some."""
     units = -(-total // unit)
     if ranks > units:
         in_units = f" in units of {unit}" if unit > 1 else ""
@@ -35,9 +40,23 @@ def split(total: int, ranks: int, what: str, unit: int = 1) -> list[Share]:
             f"The model's {total} {what} cannot be split{in_units} over {ranks} ranks. "
             f"Set --tp so that 1 to {units} ranks share them."
         )
-    each, extra = divmod(units, ranks)
+    return spread(total, ranks, unit)
+
+
+def spread(total: int, ranks: int, unit: int) -> list[Share]:
+    """Each rank's share, in whole units of which the last may be partial. Earlier ranks take the extra ones."""
+    each, extra = divmod(-(-total // unit), ranks)
     edges = [min(total, unit * (rank * each + min(rank, extra))) for rank in range(ranks + 1)]
     return [Share(edges[rank], edges[rank + 1], total) for rank in range(ranks)]
+
+
+def split_experts(experts: int, width: int, ranks: int, teams: int, unit: int) -> list[tuple[Share, Share]]:
+    """Each rank's experts, and its columns of them. Neighbouring ranks form a team, which holds the same experts."""
+    if ranks % teams or teams > experts:
+        sizes = ", ".join(str(size) for size in range(1, min(ranks, experts) + 1) if ranks % size == 0)
+        raise LaunchError(f"--ep-size {teams} cannot divide {experts} experts among {ranks} ranks. Use one of {sizes}.")
+    columns = spread(width, ranks // teams, unit)
+    return [(held, own) for held in spread(experts, teams, 1) for own in columns]
 
 
 def split_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[Share, Share]]:

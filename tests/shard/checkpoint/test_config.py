@@ -81,7 +81,7 @@ def test_each_layer_gets_its_window(tmp_path, changes, windows):
         ({"hidden_act": "gelu"}, '`hidden_act` is "gelu", but Shoal supports silu'),
         ({"architectures": ABSENT}, "`architectures` is missing"),
         ({"architectures": ["GPT2LMHeadModel"]}, "`architectures` .*GPT2LMHeadModel.* LlamaForCausalLM, Mistral"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "`quantization_config` .*gptq.* not supported yet"),
+        ({"quantization": {"bits": 4}}, "`quantization` .* only gptq, awq and fp8"),
         ({"rope_scaling": "yarn"}, "`rope_scaling` .* an object"),
         ({"rope_scaling": {"type": "dynamic"}}, "`rope_scaling.type` .*dynamic.* default, linear, llama3, yarn"),
         ({"rope_scaling": {"rope_type": "linear"}}, "`rope_scaling.factor` is missing"),
@@ -99,6 +99,45 @@ def test_each_layer_gets_its_window(tmp_path, changes, windows):
 def test_a_bad_setting_is_refused_by_file_and_key(tmp_path, changes, message):
     with pytest.raises(LaunchError, match=rf"config\.json: {message}"):
         read_config(write_config(tmp_path, LLAMA, **changes))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quant_method` .* supports gptq, awq, fp8"),
+        ({"quant_method": "gptq", "bits": 8}, "bits` is 8"),
+        ({"quant_method": "gptq", "group_size": 0}, "group_size` is 0"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format` .* gptq, gptq_v2"),
+        ({"quant_method": "gptq", "lm_head": True}, "lm_head` is true"),
+        ({"quant_method": "awq", "version": "gemv"}, "version` .* supports gemm"),
+        ({"quant_method": "awq", "modules_to_not_convert": "gate"}, "modules_to_not_convert` .* list of names"),
+        ({"quant_method": "fp8"}, "weight_block_size` .* in blocks"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme` .* supports dynamic"),
+    ],
+)
+def test_an_unsupported_quantization_is_refused_by_key(tmp_path, quantization, message):
+    with pytest.raises(LaunchError, match=rf"`quantization_config\.{message}"):
+        read_config(write_config(tmp_path, LLAMA, quantization_config=quantization))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("num_experts_per_tok", 257),
+        ("n_group", 7),
+        ("n_group", 256),
+        ("topk_group", 9),
+        ("scoring_func", "softmax"),
+        ("topk_method", "greedy"),
+        ("moe_layer_freq", 2),
+        ("rope_interleave", False),
+        ("attention_bias", True),
+        ("qk_rope_head_dim", 63),
+    ],
+)
+def test_a_bad_deepseek_setting_is_refused_by_key(tmp_path, key, value):
+    with pytest.raises(LaunchError, match=f"`{key}` is {json.dumps(value)}, but"):
+        read_config(write_config(tmp_path, CONFIGS / "deepseek-r1", **{key: value}))
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])

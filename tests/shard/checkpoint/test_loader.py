@@ -6,11 +6,21 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from shoal_kernels.plain import PlainKernels
 from shoal_shard.checkpoint.loader import load_dummy, load_weights
 from shoal_shard.checkpoint.slices import slices_of
 from shoal_shard.errors import LaunchError
 from tests.support.checkpoints import CONFIGS, write_config
-from tests.support.forward import TOKENS, assert_matches_reference, build, chunked_logits, load, rank_layout
+from tests.support.forward import (
+    TOKENS,
+    assert_matches_reference,
+    build,
+    chunked_logits,
+    empty_kv,
+    load,
+    make_step,
+    rank_layout,
+)
 from tests.support.models import reference_logits, save_small_model
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
@@ -156,6 +166,26 @@ def test_dummy_weights_keep_a_deep_model_in_range(clean, tmp_path, dtype):
         parameter.fill_(torch.nan)
     load_dummy(model)
     assert 0.5 < chunked_logits(model, TOKENS[:34]).float().std() < 2
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b", "deepseek-r1"])
+def test_dummy_weights_spread_tokens_over_the_experts_of_every_layer(tmp_path, name):
+    chosen = []
+
+    class Watching(PlainKernels):
+        def experts_mlp(self, x, experts, ids, shares):
+            chosen.append(ids)
+            return super().experts_mlp(x, experts, ids, shares)
+
+    sizes = {"hidden_size": 256, "intermediate_size": 64, "moe_intermediate_size": 32, "num_attention_heads": 4}
+    sizes |= {"num_experts": 32, "n_routed_experts": 32, "num_experts_per_tok": 4, "num_key_value_heads": 4}
+    sizes |= {"vocab_size": 503, "num_hidden_layers": 24, "q_lora_rank": 64, "kv_lora_rank": 64}
+    model = build(write_config(tmp_path, CONFIGS / name, **sizes), kernels=Watching())
+    load_dummy(model)
+    model(make_step(list(range(128)), 0, empty_kv(model)))
+    loads = torch.stack([ids.flatten().bincount(minlength=32) for ids in chosen])  # 16 each would be even
+    assert loads.min() > 0
+    assert loads.max() < 3 * 16
 
 
 def test_dummy_weights_agree_wherever_ranks_hold_the_same_block(clean):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -12,6 +14,7 @@ from tests.support.forward import (
     build,
     chunked_logits,
     empty_kv,
+    greedy,
     load,
     make_step,
     on_ranks,
@@ -27,7 +30,18 @@ MODELS = {family: (family, {}) for family in FAMILIES} | {
         "qwen3",
         WINDOW | {"attention_bias": True, "layer_types": ["sliding_attention", "full_attention"]},
     ),
+    "mixtral with a window": ("mixtral", {"sliding_window": 20}),
+    "qwen3_moe with dense layers": (
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False},
+    ),
+    "deepseek_v2 with groups": (
+        "deepseek_v2",
+        {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.0}
+        | {"q_lora_rank": 48, "moe_intermediate_size": 16, "v_head_dim": 56, "rms_norm_eps": 1e-3},
+    ),
 }
+SPARSE = ("mixtral", "qwen3_moe", "granitemoe", "deepseek_v2", "deepseek_v3")
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
 ROPES = {
     "default": {},
@@ -53,6 +67,42 @@ def test_every_rank_gives_the_logits_of_transformers(folders, name, ranks):
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize(("ranks", "ep_size"), [(1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (4, 4)])
+@pytest.mark.parametrize("family", SPARSE)
+def test_experts_give_the_tokens_of_transformers_however_they_are_split(folders, family, ranks, ep_size):
+    tokens = on_ranks(lambda layout: greedy(load(folders[family], layout, ep_size=ep_size), TOKENS[:20], 8), ranks)
+    assert tokens == [reference_greedy(folders[family], TOKENS[:20], 8)] * ranks
+
+
+@pytest.mark.parametrize("family", SPARSE)
+def test_the_published_spelling_of_a_config_gives_the_same_logits(folders, family, tmp_path):
+    saved = json.loads((folders[family] / "config.json").read_text())
+    rope = saved["rope_parameters"]
+    changes = {
+        "rope_parameters": ABSENT,
+        "dtype": ABSENT,
+        "torch_dtype": "float32",
+        "rope_theta": rope.pop("rope_theta"),
+    }
+    changes["rope_scaling"] = None if (kind := rope.pop("rope_type")) == "default" else rope | {"type": kind}
+    if family == "qwen3_moe":
+        changes |= {"num_local_experts": ABSENT, "num_experts": 6}
+    else:
+        changes |= {"head_dim": ABSENT}
+    if family == "deepseek_v3":
+        changes |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    write_config(tmp_path, folders[family], **changes)
+    (tmp_path / "model.safetensors").symlink_to(folders[family] / "model.safetensors")
+    assert_matches_reference(chunked_logits(load(tmp_path)), reference_logits(folders[family], TOKENS))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_an_fp8_cache_takes_a_byte_a_value_and_changes_the_logits_a_little(folders, family):
+    model, reference = load(folders[family], kv_cache_dtype="fp8"), reference_logits(folders[family], TOKENS)
+    assert 4 * model.kv_shape.token_bytes == load(folders[family]).kv_shape.token_bytes
+    assert 0.001 < (chunked_logits(model) - reference).abs().median() / reference.std() < 0.15
+
+
 @pytest.mark.parametrize("kind", ROPES)
 def test_each_rope_type_matches_transformers_in_every_spelling(tmp_path, kind):
     save_small_model("llama", tmp_path, rope_parameters={"rope_type": kind, "rope_theta": 500.0} | ROPES[kind])
@@ -64,8 +114,9 @@ def test_each_rope_type_matches_transformers_in_every_spelling(tmp_path, kind):
         assert_matches_reference(chunked_logits(load(tmp_path)), reference)
 
 
-def test_shards_that_share_their_mlps_each_get_their_own_logits(folders):
-    folder, prompts = folders["llama with biases"], (TOKENS[:5], TOKENS[5:30])
+@pytest.mark.parametrize("name", ["llama with biases", "deepseek_v3"])
+def test_shards_that_share_their_mlps_each_get_their_own_logits(folders, name):
+    folder, prompts = folders[name], (TOKENS[:5], TOKENS[5:30])
 
     def run(layout):
         model = load(folder, layout)
@@ -75,8 +126,9 @@ def test_shards_that_share_their_mlps_each_get_their_own_logits(folders):
         assert_matches_reference(logits, reference_logits(folder, prompts[rank // 2]))
 
 
-def test_a_recorded_decode_step_follows_its_inputs(folders):
-    folder = folders["qwen3 with biases and layer types"]
+@pytest.mark.parametrize("name", ["qwen3 with biases and layer types", "deepseek_v3"])
+def test_a_recorded_decode_step_follows_its_inputs(folders, name):
+    folder = folders[name]
     model = load(folder)
     kv = empty_kv(model)
     step = make_step([0], 0, kv)

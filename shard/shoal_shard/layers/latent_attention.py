@@ -1,0 +1,79 @@
+"""Multi-head latent attention. Ranks split the heads, and each keeps the whole latent of every token."""
+
+from torch import Tensor, nn
+
+from shoal_kernels.interface import AttentionShape, LatentShape, PlannedLatentAttention
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.layers.attention import DUMMY_OUTPUT_GAIN
+from shoal_shard.layers.linear import Linear, Projection, Unpacked
+from shoal_shard.layers.norm import RMSNorm
+from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.rotary import Rotary
+from shoal_shard.parallel.split import Share, split
+from shoal_shard.step import KVShape, Step
+
+LATENT_NORM_EPS = 1e-6  # whatever `rms_norm_eps` says, as in DeepSeek's code
+
+
+class LatentAttention(nn.Module):
+    def __init__(self, parts: Parts, config: ModelConfig, name: str, rotary: Rotary) -> None:
+        super().__init__()
+        sizes = config.latent
+        assert sizes is not None
+        self.kernels = parts.kernels
+        self.group = parts.layout.shard
+        self.rotary = rotary
+        heads = split(config.heads, self.group.size, "attention heads")[self.group.rank]
+        query_dim, row_dim = sizes.key_dim + config.head_dim, sizes.latent_dim + config.head_dim
+        latent = LatentShape(sizes.latent_dim, config.head_dim, sizes.key_dim, sizes.value_dim)
+        self.shape = AttentionShape(heads.size, 1, row_dim, config.attention_scale, None, latent)
+        self.kv_shape = KVShape(layers=1, parts=1, heads=1, head_dim=row_dim, dtype=parts.kv_dtype)
+
+        hidden = Share.whole(config.hidden_size)
+        self.query_norm = self.query_up = None
+        if sizes.query_rank is None:
+            query = Projection(f"{name}.q_proj", heads.times(query_dim))
+        else:
+            query = Projection(f"{name}.q_a_proj", Share.whole(sizes.query_rank))
+            self.query_norm = RMSNorm(parts, f"{name}.q_a_layernorm", sizes.query_rank, LATENT_NORM_EPS)
+            query_up = Projection(f"{name}.q_b_proj", heads.times(query_dim))
+            self.query_up = Linear(parts, query.outputs, [query_up], bias=False)
+        kv = Projection(f"{name}.kv_a_proj_with_mqa", Share.whole(row_dim))
+        self.down = Linear(parts, hidden, [query, kv], bias=False)
+        self.latent_norm = RMSNorm(parts, f"{name}.kv_a_layernorm", sizes.latent_dim, LATENT_NORM_EPS)
+        up = Projection(f"{name}.kv_b_proj", heads.times(sizes.key_dim + sizes.value_dim))
+        self.up = Unpacked(parts, sizes.latent_dim, up, usually_packed=True)
+        output = Projection(f"{name}.o_proj", hidden)
+        self.output = Linear(parts, heads.times(sizes.value_dim), [output], bias=False, dummy_gain=DUMMY_OUTPUT_GAIN)
+
+    def forward(self, hidden: Tensor, step: Step, cache: Tensor, attend: PlannedLatentAttention) -> Tensor:
+        # One name for every stage, so that each tensor is freed as soon as the next exists.
+        x = self._queries(hidden, step, cache)
+        x = attend(x, self.up.tensor.unflatten(0, (self.shape.heads, -1)), cache)
+        x = self.output(x.flatten(1))
+        return self.group.all_reduce(x)
+
+    def activation_elements(self, tokens: int) -> int:
+        """The most that is live at once, besides the input."""
+        values = self.output.inputs.size
+        if self.query_up is None:
+            return tokens * (values + max(self.down.width, self.output.width))
+        making_queries = self.down.width + 2 * self.query_up.inputs.size + self.query_up.width
+        return tokens * max(making_queries, values + max(self.query_up.width, self.output.width))
+
+    def _queries(self, hidden: Tensor, step: Step, cache: Tensor) -> Tensor:
+        """Also stores the step's latents."""
+        row_dim, norm = self.shape.head_dim, self.latent_norm
+        queries, kv = self.down(hidden).split_with_sizes([self.down.width - row_dim, row_dim], dim=1)
+        if self.query_norm is not None and self.query_up is not None:
+            queries = self.query_up(self.query_norm(queries.contiguous(), None)[0])
+        return self.kernels.latent_rope_and_store(
+            queries.unflatten(1, (self.shape.heads, -1)),
+            kv,
+            norm.weight,
+            norm.eps,
+            self.rotary.cos_sin,
+            step.attention.positions,
+            step.slots,
+            cache,
+        )

@@ -1,0 +1,86 @@
+"""DeepSeek-V3's multi-token prediction layer, which drafts tokens for the model that it was trained with."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shoal_shard.checkpoint.config import NEXTN, ModelConfig
+from shoal_shard.checkpoint.slices import Stored
+from shoal_shard.errors import LaunchError
+from shoal_shard.layers.decoder import Decoder
+from shoal_shard.layers.linear import Linear, Projection
+from shoal_shard.layers.norm import RMSNorm
+from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.rotary import Rotary
+from shoal_shard.models.causal_lm import CausalLM, held_bytes
+from shoal_shard.models.deepseek import deepseek_layer
+from shoal_shard.parallel.split import Share, spread
+from shoal_shard.step import Step
+
+
+class NextN(Stored):
+    """One rank's share of the layer. The embedding and the head are the target's."""
+
+    def __init__(self, parts: Parts, config: ModelConfig, name: str, target: CausalLM) -> None:
+        super().__init__()
+        self.parts, self.name = parts, name
+        # Methods, since a layer that was held here would count as this model's to load and to plan for.
+        self.embed, self.logits, self.logits_bytes = target.embed, target.logits, target.logits_bytes
+        size, eps, group = config.hidden_size, config.norm_eps, parts.layout.shard
+        self.embedding_norm = RMSNorm(parts, f"{name}.enorm", size, eps)
+        self.hidden_norm = RMSNorm(parts, f"{name}.hnorm", size, eps)
+        inputs = spread(2 * size, group.size, parts.split_unit)[group.rank]
+        merged = Projection(f"{name}.eh_proj", Share.whole(size))
+        self.merge = Linear(parts, inputs, [merged], bias=False, usually_packed=False)
+        layer = deepseek_layer(config, parts, name, Rotary(parts, config.rope, config.head_dim), sparse=True)
+        self.decoder = Decoder(parts, [layer], RMSNorm(parts, f"{name}.shared_head.norm", size, eps))
+        self.kv_shape = self.decoder.kv_shape
+        self.attention_shapes = self.decoder.attention_shapes
+
+    def forward(self, step: Step, previous_hidden: Tensor) -> Tensor:
+        """Row i joins token i + 1, which is `step.token_ids[i]`, with the final hidden state of token i.
+
+        The logits of the result predict token i + 2, and the result stands in for the hidden state of token i + 1.
+        """
+        hidden: Tensor = self.decoder(self._merged(step.token_ids, previous_hidden), step)
+        return hidden
+
+    def leaves(self, name: str) -> bool:
+        copies = f"{self.name}.embed_tokens.", f"{self.name}.shared_head.head."
+        return not name.startswith(f"{self.name}.") or name.startswith(copies)
+
+    @property
+    def weight_bytes(self) -> int:
+        return held_bytes(self)
+
+    def activation_bytes(self, tokens: int, pod_tokens: int) -> int:
+        """As for the target. `previous_hidden` is the caller's to count."""
+        merging = 5 * tokens * self.merge.width * self.parts.dtype.itemsize
+        merging += max(self.merge.workspace_bytes(tokens), self.hidden_norm.workspace_bytes(tokens))
+        return max(merging, self.decoder.activation_bytes(tokens, pod_tokens))
+
+    def _merged(self, token_ids: Tensor, previous_hidden: Tensor) -> Tensor:
+        embedded, inputs = self.embedding_norm(self.embed(token_ids), None)[0], self.merge.inputs
+        both = torch.cat([embedded, self.hidden_norm(previous_hidden, None)[0]], dim=1)
+        partial = self.merge(both[:, inputs.start : inputs.stop].contiguous()) if inputs.size else embedded.zero_()
+        return self.parts.layout.shard.all_reduce(partial)
+
+
+def build_nextn(config: ModelConfig, parts: Parts, target: CausalLM) -> NextN:
+    """`config` is that of the folder with the layer: the target's own, or an exported one. `load_weights` fills it."""
+    if config.architecture != NEXTN and not config.nextn_layers:
+        raise LaunchError(
+            f"This {config.architecture} checkpoint has no NextN layer. "
+            f"Use a DeepSeek-V3 checkpoint with `num_nextn_predict_layers`, or an exported {NEXTN} folder."
+        )
+    sizes, wanted = (config.vocab_size, config.hidden_size), (target.head.own.total, target.head.weight.shape[1])
+    if sizes != wanted:
+        raise LaunchError(
+            f"The NextN layer has the vocabulary and hidden sizes {sizes}, but the target has {wanted}. "
+            "Use the layer that was trained with this target."
+        )
+    if parts.quantization != "fp8" or config.packing:  # The flag describes the target, whose form may differ.
+        parts = replace(parts, quantization=None)
+    name = f"model.layers.{0 if config.architecture == NEXTN else config.layers}"
+    return NextN(parts.for_checkpoint(config), config, name, target)

@@ -1,0 +1,113 @@
+"""Quantized checkpoints and their dequantized twins, written from the formats' descriptions and with none of Shoal."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import ABSENT, write_config
+
+AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+GPTQ_ORDER = tuple(range(8))
+PROJECTIONS = r"\.((?!eh_)\w+_proj|kv_a_proj_with_mqa|w[123]|\w+put_linear)\.weight$"
+
+
+def gptq(group_size=32, **more):
+    return {"quant_method": "gptq", "bits": 4, "group_size": group_size, "sym": False, "desc_act": False} | more
+
+
+def awq(group_size=32):
+    return {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm", "zero_point": True}
+
+
+def fp8(block=(128, 128)):
+    return {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": list(block)}
+
+
+def save_quantized(source, parent, quantization, layers=PROJECTIONS):
+    """Quantizes the matrices of `source` that match `layers`. Returns that checkpoint's folder and its twin's."""
+    (file,) = Path(source).glob("*.safetensors")
+    packed, twin, random = {}, {}, np.random.default_rng(0)
+    for name, weight in load_file(file).items():
+        if not re.search(layers, name):
+            packed[name] = twin[name] = weight
+            continue
+        is_fp8 = quantization["quant_method"] == "fp8"
+        stored, twin[name] = _to_fp8(weight, quantization) if is_fp8 else _to_int4(weight.numpy(), quantization, random)
+        packed |= {f"{name.removesuffix('weight')}{kind}": tensor for kind, tensor in stored.items()}
+    return _save(source, parent / "packed", packed, quantization), _save(source, parent / "twin", twin, ABSENT)
+
+
+def save_int4_twin(source, folder, quantization):
+    """Dequantizes the files that another tool wrote."""
+    tensors = load_file(source / "model.safetensors")
+    is_awq = quantization["quant_method"] == "awq"
+    for layer in [name.removesuffix("qweight") for name in tensors if name.endswith("qweight")]:
+        words, zeros, scales = (tensors.pop(layer + kind).numpy() for kind in ("qweight", "qzeros", "scales"))
+        tensors.pop(f"{layer}g_idx", None)
+        levels = _unpack(words, AWQ_ORDER) if is_awq else _unpack(words.T, GPTQ_ORDER).T
+        zeros = _unpack(zeros, AWQ_ORDER) if is_awq else _unpack(zeros, GPTQ_ORDER) + 1
+        groups = np.arange(len(levels)) // quantization["group_size"]
+        tensors[f"{layer}weight"] = _dequantized(levels, zeros, scales, groups)
+    return _save(source, folder, tensors, ABSENT)
+
+
+def _save(source, folder, tensors, quantization):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    save_file(
+        {name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
+    return write_config(folder, folder, quantization_config=quantization)
+
+
+def _to_fp8(weight, quantization):
+    height, width = quantization["weight_block_size"]
+    rows, columns = (range(0, size, step) for size, step in zip(weight.shape[-2:], (height, width), strict=True))
+    values, twin = torch.empty_like(weight, dtype=torch.float8_e4m3fn), torch.empty_like(weight)
+    scales = torch.empty(*weight.shape[:-2], len(rows), len(columns))
+    for i, row in enumerate(rows):
+        for j, column in enumerate(columns):
+            block = ..., slice(row, row + height), slice(column, column + width)
+            scale = weight[block].abs().amax((-2, -1), keepdim=True) / 448
+            values[block] = (weight[block] / scale).clamp(-448, 448).to(values.dtype)
+            twin[block], scales[..., i, j] = values[block].float() * scale, scale[..., 0, 0]
+    return {"weight": values, "weight_scale_inv": scales}, twin
+
+
+def _to_int4(weight, quantization, random):
+    weight = weight.T  # [inputs, outputs]
+    size = len(weight) if quantization["group_size"] == -1 else quantization["group_size"]
+    groups = np.arange(len(weight)) // size
+    if quantization.get("desc_act"):
+        groups = random.permutation(groups)
+    peaks = np.stack([np.abs(weight[groups == group]).max(0) for group in range(groups.max() + 1)])
+    scales = (peaks / 7 * random.choice([-1, 1], peaks.shape)).astype(np.float16)
+    zeros = np.full(peaks.shape, 8) if quantization.get("sym") else random.integers(6, 11, peaks.shape)
+    levels = (np.round(weight / scales[groups]) + zeros[groups]).clip(0, 15).astype(np.int64)
+    if quantization["quant_method"] == "awq":
+        stored = {"qweight": _pack(levels, AWQ_ORDER), "qzeros": _pack(zeros, AWQ_ORDER)}
+    else:
+        stored_zeros = zeros if quantization.get("checkpoint_format") == "gptq_v2" else zeros - 1
+        stored = {"qweight": _pack(levels.T, GPTQ_ORDER).T, "qzeros": _pack(stored_zeros, GPTQ_ORDER)}
+        stored["g_idx"] = groups.astype(np.int32)
+    stored = {kind: torch.from_numpy(array) for kind, array in (stored | {"scales": scales}).items()}
+    return stored, _dequantized(levels, zeros, scales, groups)
+
+
+def _dequantized(levels, zeros, scales, groups):
+    return torch.from_numpy((levels - zeros[groups]) * scales[groups].astype(np.float64)).float().T
+
+
+def _pack(levels, order):
+    """Nibble j of a word holds element `order[j]` of eight along the last dimension."""
+    return sum(levels[:, element::8] << 4 * j for j, element in enumerate(order)).astype(np.uint32).view(np.int32)
+
+
+def _unpack(words, order):
+    levels = np.empty((len(words), 8 * words.shape[1]), np.int64)
+    for j, element in enumerate(order):
+        levels[:, element::8] = words >> 4 * j & 15
+    return levels
