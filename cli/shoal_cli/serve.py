@@ -3,10 +3,12 @@
 import asyncio
 import dataclasses
 import logging
+from dataclasses import dataclass
+from typing import Annotated
 
-from shoal.transport import join_address
-from shoal_cli.lifetime import run_until_signalled
-from shoal_cli.shard import require_torch
+from shoal_cli import router_child
+from shoal_cli.node_health import answer_health
+from shoal_cli.shard import run_supervisor
 from shoal_router.settings import RouterSettings
 from shoal_shard.server.child import Child, describe_exit
 from shoal_shard.server.network import internal_host
@@ -15,40 +17,56 @@ from shoal_shard.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-SETTINGS = (EngineSettings, RouterSettings)
+_POLL_S = 0.1
+_ROUTER_CLOSE_S = 3  # for the router's last responses to reach their clients
+
+
+@dataclass(frozen=True)
+class Restarting:
+    restart_attempts: Annotated[
+        int, "How many times in a row to try restarting a shard that had been serving; 0 exits instead."
+    ] = 3
+
+    def __post_init__(self) -> None:
+        if self.restart_attempts < 0:
+            raise ValueError(f"--restart-attempts must be 0 or more, got {self.restart_attempts}")
+
+
+SETTINGS = (EngineSettings, RouterSettings, Restarting)
 FIXED = {"shard": ("127.0.0.1:1",)}  # Replaced once the shards have their ports.
 
 
-def run(settings: EngineSettings, routing: RouterSettings) -> int:
-    require_torch()
-    return run_until_signalled("supervisor", lambda stop: _serve(settings, routing, stop))
+def run(settings: EngineSettings, routing: RouterSettings, restarting: Restarting) -> int:
+    async def serve(stop: asyncio.Event) -> bool:
+        supervisor = Supervisor(settings, internal_host(settings), 0, restarting.restart_attempts)
+        if settings.node_rank == 0:
+            routed = dataclasses.replace(routing, shard=supervisor.addresses, drain_timeout=settings.drain_timeout)
+            return await _serve_with_router(supervisor, routed, stop)
+        async with answer_health(routing, lambda: supervisor.serving) as where:
+            node = f"Node {settings.node_rank}"
+            print(f"{node} answers health on {where}", flush=True)
+            return await supervisor.run(lambda: print(f"{node} is ready. Send requests to node 0.", flush=True), stop)
+
+    return run_supervisor(serve)
 
 
-async def _serve(settings: EngineSettings, routing: RouterSettings, stop: asyncio.Event) -> int:
-    host = internal_host(settings)
-    supervisor = Supervisor(settings, host, 0)
-    shards = tuple(join_address(host, front.port) for front in supervisor.fronts.values())
-    router = Child("shoal_cli", ["router", *_arguments(dataclasses.replace(routing, shard=shards))])
+async def _serve_with_router(supervisor: Supervisor, routing: RouterSettings, stop: asyncio.Event) -> bool:
+    with router_child.settings_pipe(routing) as fd:
+        router = Child(router_child.__name__, [str(fd)], [fd])
     stop_shards = asyncio.Event()
     supervising = asyncio.create_task(supervisor.run(lambda: None, stop_shards))
     try:
         while not (stop.is_set() or supervising.done() or router.process.poll() is not None):
-            await asyncio.sleep(0.05)
-        lost_router = router.process.returncode is not None
-        if lost_router:
-            log.error("The router %s.", describe_exit(router.process.returncode))
-        # The router drains first, because it may yet have to send its open requests to a shard again.
-        router.process.terminate()
-        await asyncio.to_thread(router.wait, routing.drain_timeout + 5)
+            await asyncio.sleep(_POLL_S)
+        lost = router.process.returncode
+        if lost is not None and lost != router_child.EXPLAINED:
+            log.error("The router %s.", describe_exit(lost))
+        if supervisor.started or supervisor.serving:
+            # The router drains first, because it may yet have to send its open requests to a shard again.
+            router.process.terminate()
+            await asyncio.to_thread(router.wait, _ROUTER_CLOSE_S + (0 if supervising.done() else routing.drain_timeout))
+        router.kill()
         stop_shards.set()
-        return 1 if await supervising or lost_router else 0
+        return await supervising and lost is None
     finally:
         router.reap(1)
-
-
-def _arguments(settings: RouterSettings) -> list[str]:
-    arguments = []
-    for name, value in dataclasses.asdict(settings).items():
-        values = value if isinstance(value, tuple) else () if value is None or value is False else (value,)
-        arguments += [f"--{name}" if each is True else f"--{name}={each}" for each in values]
-    return arguments

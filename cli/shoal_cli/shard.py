@@ -1,22 +1,33 @@
 """`shoal shard`."""
 
 import asyncio
+import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Annotated
 
-from shoal.transport import join_address
 from shoal_cli.lifetime import run_until_signalled
+from shoal_shard.errors import LaunchError
+from shoal_shard.server.network import internal_host
 from shoal_shard.server.supervisor import Supervisor
 from shoal_shard.settings import EngineSettings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Listening:
-    host: Annotated[str, "The address that the shards listen on; 0.0.0.0 opens them to the network."] = "127.0.0.1"
+    host: Annotated[
+        str | None,
+        "The address that the shards listen on; 0.0.0.0 opens them to the network. "
+        "Default: 127.0.0.1, or on several nodes the address that reaches --dist-init-addr.",
+    ] = None
     grpc_port: Annotated[int, "This node's shard i listens on this port plus i; 0 picks free ones."] = 50061
 
     def __post_init__(self) -> None:
+        if self.host == "":
+            raise ValueError("--host is empty; give 127.0.0.1 for this machine alone or 0.0.0.0 for the network")
         if not 0 <= self.grpc_port <= 65535:
             raise ValueError(f"--grpc-port must be between 0 and 65535, got {self.grpc_port}")
 
@@ -25,19 +36,25 @@ SETTINGS = (EngineSettings, Listening)
 
 
 def run(settings: EngineSettings, listening: Listening) -> int:
-    require_torch()
-
-    async def supervise(stop: asyncio.Event) -> int:
-        supervisor = Supervisor(settings, listening.host, listening.grpc_port)
-        addresses = " ".join(join_address(listening.host, front.port) for front in supervisor.fronts.values())
+    async def supervise(stop: asyncio.Event) -> bool:
+        supervisor = Supervisor(settings, listening.host or internal_host(settings), listening.grpc_port)
+        addresses = " ".join(supervisor.addresses)
         print(f"Shard is listening on {addresses}", flush=True)
-        failure = await supervisor.run(lambda: print(f"Shard is ready on {addresses}", flush=True), stop)
-        return 1 if failure else 0
+        return await supervisor.run(lambda: print(f"Shard is ready on {addresses}", flush=True), stop)
 
-    return run_until_signalled("supervisor", supervise)
+    return run_supervisor(supervise)
 
 
-def require_torch() -> None:
-    """Only the ranks import it, and they should not be the first to find out."""
-    if find_spec("torch") is None:
+def run_supervisor(supervise: Callable[[asyncio.Event], Awaitable[bool]]) -> int:
+    """Returns the exit status: 0 only if `supervise` says that all went well."""
+    if find_spec("torch") is None:  # Only the ranks import it, and they should not be the first to find out.
         raise ModuleNotFoundError(name="torch")
+
+    async def status(stop: asyncio.Event) -> int:
+        try:
+            return 0 if await supervise(stop) else 1
+        except LaunchError as error:
+            log.error("%s", error)
+            return 1
+
+    return run_until_signalled("supervisor", status)

@@ -32,11 +32,17 @@ class NodeMessage(_message.Message):
     WELCOME_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
-    DRAIN_FIELD_NUMBER: _builtins.int
+    STOPPING_NODE_FIELD_NUMBER: _builtins.int
+    DRAIN_EXPIRED_FIELD_NUMBER: _builtins.int
+    WAKE_FIELD_NUMBER: _builtins.int
     failure: _builtins.str
     """The launch is over, for this reason."""
-    drain: _builtins.bool
-    """The sender was told to stop."""
+    stopping_node: _builtins.int
+    """The node with this --node-rank was told to stop."""
+    drain_expired: _builtins.bool
+    """The sender's drain has run out of time, so the end of its ranks is no failure."""
+    wake: _builtins.int
+    """For the receiver's leaders, as `RankCommand.wake`."""
     @_builtins.property
     def hello(self) -> Global___Hello:
         """A node introduces itself."""
@@ -56,13 +62,15 @@ class NodeMessage(_message.Message):
         welcome: Global___Welcome | None = ...,
         report: Global___RankReport | None = ...,
         failure: _builtins.str = ...,
-        drain: _builtins.bool = ...,
+        stopping_node: _builtins.int = ...,
+        drain_expired: _builtins.bool = ...,
+        wake: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "failure", b"failure", "hello", b"hello", "kind", b"kind", "report", b"report", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drain_expired", b"drain_expired", "failure", b"failure", "hello", b"hello", "kind", b"kind", "report", b"report", "stopping_node", b"stopping_node", "wake", b"wake", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "failure", b"failure", "hello", b"hello", "kind", b"kind", "report", b"report", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain_expired", b"drain_expired", "failure", b"failure", "hello", b"hello", "kind", b"kind", "report", b"report", "stopping_node", b"stopping_node", "wake", b"wake", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "welcome", "report", "failure", "drain"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "welcome", "report", "failure", "stopping_node", "drain_expired", "wake"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -97,6 +105,7 @@ class Hello(_message.Message):
     NODE_RANK_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     FACTS_FIELD_NUMBER: _builtins.int
+    SHARD_ADDRESSES_FIELD_NUMBER: _builtins.int
     node_rank: _builtins.int
     """Its --node-rank."""
     host: _builtins.str
@@ -105,16 +114,21 @@ class Hello(_message.Message):
     def facts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What must be the same on every node: the version, the model and the flags."""
 
+    @_builtins.property
+    def shard_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where routers reach the shards whose leaders it holds, in order."""
+
     def __init__(
         self,
         *,
         node_rank: _builtins.int = ...,
         host: _builtins.str = ...,
         facts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        shard_addresses: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "host", b"host", "node_rank", b"node_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "host", b"host", "node_rank", b"node_rank", "shard_addresses", b"shard_addresses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -129,22 +143,36 @@ class Welcome(_message.Message):
     STORE_HOST_FIELD_NUMBER: _builtins.int
     STORE_PORT_FIELD_NUMBER: _builtins.int
     POD_SERVICE_ADDRESS_FIELD_NUMBER: _builtins.int
+    SHARD_ADDRESSES_FIELD_NUMBER: _builtins.int
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    MODEL_NAME_FIELD_NUMBER: _builtins.int
     store_host: _builtins.str
     """The host of torch.distributed's store, which rank 0 runs."""
     store_port: _builtins.int
     """Its port."""
     pod_service_address: _builtins.str
     """Where a DP-attention pod's leaders find PodService."""
+    launch_id: _builtins.str
+    """New each time that the ranks are started."""
+    model_name: _builtins.str
+    """The name that clients use. By default it is node 0's model path, and the other nodes' paths may differ."""
+    @_builtins.property
+    def shard_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where routers reach every shard of the launch, in order."""
+
     def __init__(
         self,
         *,
         store_host: _builtins.str = ...,
         store_port: _builtins.int = ...,
         pod_service_address: _builtins.str = ...,
+        shard_addresses: _abc.Iterable[_builtins.str] | None = ...,
+        launch_id: _builtins.str = ...,
+        model_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pod_service_address", b"pod_service_address", "store_host", b"store_host", "store_port", b"store_port"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["launch_id", b"launch_id", "model_name", b"model_name", "pod_service_address", b"pod_service_address", "shard_addresses", b"shard_addresses", "store_host", b"store_host", "store_port", b"store_port"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

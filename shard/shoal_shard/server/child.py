@@ -1,11 +1,15 @@
 """A Python process that cannot outlive this one, and neither can anything that it starts."""
 
+import asyncio
 import contextlib
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+
+_POLL_S = 0.02
 
 
 class Child:
@@ -38,6 +42,17 @@ class Child:
     def wait(self, timeout_s: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout_s)
+
+    async def returncode(self) -> int:
+        """Waits until the process has begun to exit. Giving back its memory and its GPU can take seconds more."""
+        while (returncode := self.process.poll()) is None:
+            with contextlib.suppress(OSError, ValueError):
+                # The last field is the wait status, which Linux sets before it tears the process down.
+                fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+                if fields[0] not in "Tt" and (status := int(fields[-1])):  # A stopped process keeps its signal there.
+                    return os.waitstatus_to_exitcode(status)
+            await asyncio.sleep(_POLL_S)
+        return returncode
 
 
 def describe_exit(returncode: int) -> str:

@@ -3,7 +3,7 @@ for the step loop's GIL."""
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from shoal.transport import SERVER_OPTIONS, bind
+from shoal.transport import SERVER_OPTIONS, bind, join_address
 from shoal.v1 import shard_pb2, shard_pb2_grpc
 from shoal.v1.common_pb2 import (
     SHARD_STATE_DRAINING,
@@ -22,12 +22,14 @@ from shoal.v1.common_pb2 import (
     ShardLoad,
     ShardState,
     ShardStatus,
+    StepMetadata,
 )
 from shoal.v1.launch_pb2 import RankCommand, RankEvent
 from shoal.v1.shard_pb2 import RouterMessage, ShardMessage, ShardModel
 
 _SERVICE = shard_pb2.DESCRIPTOR.services_by_name["ShardService"].full_name
 _Context = grpc.aio.ServicerContext[Any, Any]
+_CLOSE_TIMEOUT_S = 2  # for the last tokens to reach their routers
 
 
 @dataclass
@@ -37,28 +39,34 @@ class _Stream:
 
 
 class Front(shard_pb2_grpc.ShardServiceServicer):
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, published_host: str) -> None:
         self.state: ShardState.ValueType = SHARD_STATE_STARTING
         self.model = ShardModel()
         self.ranks: list[RankStatus] = []
         self.leader: Callable[[RankCommand], None] | None = None  # A node that has only peers has none.
         self._failure = ""
         self._load = ShardLoad()
+        self._last_step: Sequence[StepMetadata] = ()
         self._streams: dict[int, _Stream] = {}
         self._stream_ids = itertools.count(1)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=SERVER_OPTIONS)
         shard_pb2_grpc.add_ShardServiceServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         self.port = bind(self._server, host, port)
+        self.published_address = join_address(published_host, self.port)
 
     async def start(self) -> None:
         await self.enter(SHARD_STATE_STARTING)
         await self._server.start()
 
     async def enter(self, state: ShardState.ValueType, failure: str = "") -> None:
-        self.state, self._failure = state, failure
+        self.state = state
+        if state == SHARD_STATE_STARTING:  # During a restart, the status still says what made it necessary.
+            self.model, self.leader, self._load, self._last_step = ShardModel(), None, ShardLoad(), ()
+        else:
+            self._failure = failure
         serving = state == SHARD_STATE_SERVING
         for service in ("", _SERVICE):
             await self._health.set(
@@ -70,13 +78,15 @@ class Front(shard_pb2_grpc.ShardServiceServicer):
 
     async def stop(self) -> None:
         self._end_streams()
-        await self._server.stop(grace=0.5)
+        await self._server.stop(grace=_CLOSE_TIMEOUT_S)
 
     def deliver(self, event: RankEvent) -> None:
         if event.HasField("model"):
             self.model.info.CopyFrom(event.model)
         if event.HasField("load"):
             self._load = event.load
+        if event.agreed:
+            self._last_step = event.agreed
         for stream_id, message in event.messages.items():
             if stream := self._streams.get(stream_id):
                 self._send(stream, message)
@@ -112,7 +122,9 @@ class Front(shard_pb2_grpc.ShardServiceServicer):
         return self.model
 
     async def GetStatus(self, request: shard_pb2.GetShardStatusRequest, context: _Context) -> ShardStatus:
-        return ShardStatus(state=self.state, load=self._load, ranks=self.ranks, failure=self._failure)
+        return ShardStatus(
+            state=self.state, load=self._load, ranks=self.ranks, failure=self._failure, last_step=self._last_step
+        )
 
     async def _serving_leader(self, context: _Context) -> Callable[[RankCommand], None]:
         if self.state != SHARD_STATE_SERVING:
@@ -124,7 +136,8 @@ class Front(shard_pb2_grpc.ShardServiceServicer):
     def _why_not_serving(self) -> str:
         if self._failure:
             # A status message travels in a header, so it takes the first line and GetStatus has the rest.
-            return self._failure.partition("\n")[0][:1000]
+            cause = self._failure.partition("\n")[0][:1000]
+            return f"The shard is restarting. {cause}" if self.state == SHARD_STATE_STARTING else cause
         return "The shard is shutting down." if self.state == SHARD_STATE_DRAINING else "The shard is starting."
 
     def _send(self, stream: _Stream, message: ShardMessage) -> None:

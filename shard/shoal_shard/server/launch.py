@@ -29,7 +29,7 @@ from shoal_shard.preflight.node import preflight
 from shoal_shard.server.front import Front
 from shoal_shard.server.network import interface_of, internal_host, listen
 from shoal_shard.server.nodes import connect_nodes, introduce
-from shoal_shard.server.pod import PodExchange
+from shoal_shard.server.pod import PodHub
 from shoal_shard.server.process import RankProcess
 from shoal_shard.server.progress import StartupProgress
 from shoal_shard.server.roster import Roster
@@ -51,7 +51,7 @@ class Launch:
         self._fronts = fronts
         self._roster = Roster(settings.ranks, settings.shard_ranks, settings.watchdog_timeout, settings.startup_timeout)
         self._nodes = connect_nodes(settings, self._hear_node)
-        self._exchange: PodExchange | None = None
+        self._exchange: PodHub | None = None
         self._processes: dict[int, RankProcess] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._progress = StartupProgress()
@@ -60,7 +60,7 @@ class Launch:
         self._drain_deadline: float | None = None
 
     async def run(self, on_serving: Callable[[], None], stop: asyncio.Event) -> str | None:
-        """Returns why the launch failed as soon as that is known, or None if it was asked to stop. Then call `close`."""
+        """Returns why the launch failed as soon as that is known, or None if it was stopped. Then call `close`."""
         await self._enter(SHARD_STATE_STARTING)
         try:
             self._tasks.append(asyncio.create_task(self._prepare(await self._start())))
@@ -88,7 +88,7 @@ class Launch:
         welcome = Welcome(store_host=host, launch_id=uuid.uuid4().hex, model_name=name)
         launch = RankLaunch(welcome=welcome, interface=interface_of(host), replica=self._replica)
         if settings.node_rank == 0 and settings.pod_shards > 1:
-            self._exchange = PodExchange(host, settings.pod_shards, self._wake_pod)
+            self._exchange = PodHub(host, settings.pod_shards, self._wake_pod)
             await self._exchange.start()
             launch.welcome.pod_service_address = self._exchange.address
         with contextlib.ExitStack() as stack:

@@ -1,5 +1,6 @@
 """Which of this machine's addresses the internal listeners use."""
 
+import ipaddress
 import socket
 
 import psutil
@@ -17,6 +18,7 @@ def internal_host(settings: EngineSettings) -> str:
     try:
         family, kind, _, _, address = socket.getaddrinfo(target, port, type=socket.SOCK_DGRAM)[0]
         if settings.advertise_host:
+            interface_of(str(address[0]))  # refuses another machine's address
             return str(address[0])
         with socket.socket(family, kind) as probe:
             probe.connect(address)  # On a datagram socket this only looks up the route.
@@ -24,6 +26,16 @@ def internal_host(settings: EngineSettings) -> str:
     except OSError as error:
         flag = "--advertise-host" if settings.advertise_host else "--dist-init-addr"
         raise LaunchError(f"Cannot reach {target!r}, the host in {flag}: {error.strerror}.") from None
+
+
+def published_host(settings: EngineSettings, host: str) -> str:
+    """Where others reach a listener that is bound to `host`, which may stand for every interface."""
+    try:
+        if not ipaddress.ip_address(host.strip("[]")).is_unspecified:
+            return host
+    except ValueError:
+        return host
+    return settings.advertise_host or (internal_host(settings) if settings.nnodes > 1 else socket.gethostname())
 
 
 def interface_of(host: str) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import hashlib
 import json
+import logging
 import socket
 from collections.abc import AsyncIterator, Callable
 from importlib.metadata import version
@@ -18,14 +19,19 @@ from shoal.v1.launch_pb2 import Hello, NodeMessage, Welcome
 from shoal_shard.errors import LaunchError
 from shoal_shard.settings import EngineSettings
 
-# Paths may differ between machines, and the model is compared by its config.
-_PER_NODE_SETTINGS = {"node_rank", "advertise_host", "dist_init_addr", "dist_timeout", "model_path", "free_memory"}
+log = logging.getLogger(__name__)
+
+# These may differ between machines, and so may paths. The model is compared by its config.
+_PER_NODE_SETTINGS = {"node_rank", "advertise_host", "dist_init_addr", "dist_timeout", "free_memory"}
+# A node that is cut off is named as such in 10 s, before the watchdog can take its ranks for stuck.
+_KEEPALIVE = {"grpc.keepalive_time_ms": 2000, "grpc.keepalive_timeout_ms": 8000, "grpc.http2.ping_timeout_ms": 8000}
+_CLOSE_TIMEOUT_S = 2  # for the last word to reach the other nodes
 _Listener = Callable[[NodeMessage], None]
 
 
 class Nodes(Protocol):
     async def meet(self, hello: Hello, welcome: Welcome) -> Welcome:
-        """Waits for every node and returns node 0's `welcome`. Raises LaunchError."""
+        """Waits for every node and returns node 0's `welcome`, with every shard's address added. Raises LaunchError."""
 
     def tell(self, message: NodeMessage) -> None:
         """Sends to every other node."""
@@ -37,9 +43,9 @@ def connect_nodes(settings: EngineSettings, listener: _Listener) -> Nodes:
     return _Hub(settings, listener) if settings.node_rank == 0 else _Spoke(settings, listener)
 
 
-def introduce(settings: EngineSettings, config_json: bytes) -> Hello:
+def introduce(settings: EngineSettings, config_json: bytes, shard_addresses: list[str]) -> Hello:
     facts = {
-        f"--{name.replace('_', '-')}": str(value)
+        f"--{name.replace('_', '-')}": ("given" if value else "not given") if name.endswith("_path") else str(value)
         for name, value in dataclasses.asdict(settings).items()
         if name not in _PER_NODE_SETTINGS
     }
@@ -47,7 +53,7 @@ def introduce(settings: EngineSettings, config_json: bytes) -> Hello:
     facts["the model's config.json"] = hashlib.sha256(config.encode()).hexdigest()[:12]
     facts["Shoal's version"] = shoal.__version__
     facts["torch's version"] = version("torch")
-    return Hello(node_rank=settings.node_rank, host=socket.gethostname(), facts=facts)
+    return Hello(node_rank=settings.node_rank, host=socket.gethostname(), facts=facts, shard_addresses=shard_addresses)
 
 
 def disagreement(ours: Hello, theirs: Hello) -> str | None:
@@ -70,29 +76,36 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
         self._settings = settings
         self._listener = listener
         self._outgoing: dict[int, asyncio.Queue[NodeMessage | None]] = {}
+        self._hellos: dict[int, Hello] = {}
         self._server: grpc.aio.Server | None = None
         self._met: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
 
     async def meet(self, hello: Hello, welcome: Welcome) -> Welcome:
+        self._hellos[0] = hello
+        if self._settings.nnodes > 1:
+            await self._wait_for_nodes(welcome.store_host)
+        for _, each in sorted(self._hellos.items()):
+            welcome.shard_addresses.extend(each.shard_addresses)
+        self.tell(NodeMessage(welcome=welcome))
+        return welcome
+
+    async def _wait_for_nodes(self, host: str) -> None:
         settings = self._settings
-        if settings.nnodes == 1:
-            return welcome
-        self._hello = hello
-        self._server = grpc.aio.server(options=SERVER_OPTIONS)
-        launch_pb2_grpc.add_NodeServiceServicer_to_server(self, self._server)
-        bind(self._server, welcome.store_host, settings.meeting_point()[1])
-        await self._server.start()
+        server = grpc.aio.server(options=tuple((dict(SERVER_OPTIONS) | _KEEPALIVE).items()))
+        launch_pb2_grpc.add_NodeServiceServicer_to_server(self, server)
+        address = join_address(host, bind(server, host, settings.meeting_point()[1]))
+        self._server = server
+        await server.start()
+        log.info("Waiting for %d nodes to meet at %s", settings.nnodes, address)
         await asyncio.wait([self._met], timeout=settings.dist_timeout)
         if not self._met.done():
             missing = ", ".join(f"node {node}" for node in range(1, settings.nnodes) if node not in self._outgoing)
             self._met.set_result(
-                f"Waited {settings.dist_timeout:g} s at {settings.dist_init_addr}, but {missing} never arrived. "
+                f"Waited {settings.dist_timeout:g} s at {address}, but {missing} never arrived. "
                 "Start the same command there with its --node-rank, check the firewall, or raise --dist-timeout."
             )
         if problem := self._met.result():
             raise LaunchError(problem)
-        self.tell(NodeMessage(welcome=welcome))
-        return welcome
 
     def tell(self, message: NodeMessage, sender: int = 0) -> None:
         for node, queue in self._outgoing.items():
@@ -103,14 +116,16 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
         for queue in self._outgoing.values():
             queue.put_nowait(None)
         if self._server:
-            await self._server.stop(grace=0.5)
+            await self._server.stop(grace=_CLOSE_TIMEOUT_S)
 
     async def Join(
         self, messages: AsyncIterator[NodeMessage], context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[NodeMessage]:
-        hello = (await anext(messages)).hello
+        if (first := await anext(messages, None)) is None:
+            return
+        hello = first.hello
         node = hello.node_rank
-        problem = disagreement(self._hello, hello)
+        problem = disagreement(self._hellos[0], hello)
         if not problem and (node in self._outgoing or self._met.done()):
             problem = f"A second node ({hello.host}) came as --node-rank {node}. Give each node its own."
         if problem:
@@ -119,6 +134,8 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
             yield NodeMessage(failure=problem)
             return
         queue = self._outgoing[node] = asyncio.Queue()
+        self._hellos[node] = hello
+        log.info("Node %d (%s) has arrived", node, hello.host)
         if len(self._outgoing) == self._settings.nnodes - 1:
             self._met.set_result(None)
 
@@ -146,12 +163,14 @@ class _Spoke:
     def __init__(self, settings: EngineSettings, listener: _Listener) -> None:
         self._settings = settings
         self._listener = listener
-        self._channel = grpc.aio.insecure_channel(join_address(*settings.meeting_point()), options=CHANNEL_OPTIONS)
+        options = tuple((dict(CHANNEL_OPTIONS) | _KEEPALIVE).items())
+        self._channel = grpc.aio.insecure_channel(join_address(*settings.meeting_point()), options=options)
         self._outgoing: asyncio.Queue[NodeMessage | None] = asyncio.Queue()
         self._listening: asyncio.Task[None] | None = None
 
     async def meet(self, hello: Hello, welcome: Welcome) -> Welcome:
         settings = self._settings
+        log.info("Waiting for node 0 at %s", settings.dist_init_addr)
         try:
             await asyncio.wait_for(self._channel.channel_ready(), settings.dist_timeout)
         except TimeoutError:
@@ -173,7 +192,7 @@ class _Spoke:
     async def close(self) -> None:
         self._outgoing.put_nowait(None)
         if self._listening:
-            await asyncio.wait([self._listening], timeout=1)
+            await asyncio.wait([self._listening], timeout=_CLOSE_TIMEOUT_S)
         await self._channel.close()
 
     async def _listen(self, hello: Hello, met: asyncio.Future[NodeMessage]) -> None:

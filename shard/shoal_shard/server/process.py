@@ -17,7 +17,7 @@ from shoal_shard.link import frame, read_event
 from shoal_shard.server.child import Child, describe_exit
 
 _NATIVE_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
-_POLL_S = 0.05
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 class RankProcess:
@@ -45,19 +45,20 @@ class RankProcess:
             if event.HasField("report"):
                 self.report = event.report
             on_event(event)
-        while (returncode := self.child.process.poll()) is None:
-            await asyncio.sleep(_POLL_S)
         if not self.report.finished and not self.report.HasField("death"):
+            returncode = await self.child.returncode()
             self.report.death.CopyFrom(Death(what=describe_exit(returncode), advice=self._advice(returncode)))
             self.report.stack, self.report.waiting = self._dumped_stack() or self.report.stack, False
             on_event(RankEvent(report=self.report))
 
-    def is_stopped(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            return psutil.Process(self.child.process.pid).status() in (
-                psutil.STATUS_STOPPED,
-                psutil.STATUS_TRACING_STOP,
-            )
+    def look(self) -> bool:
+        """Checks what a rank cannot say itself, and returns whether that has changed its report."""
+        if self.child.process.poll() is not None:
+            self.child.kill()  # A process that it forked would hold its link open.
+        elif not self.report.stopped:
+            with contextlib.suppress(psutil.Error):
+                self.report.stopped = psutil.Process(self.child.process.pid).status() in _STOPPED
+            return self.report.stopped
         return False
 
     async def current_stack(self) -> str:
@@ -67,13 +68,15 @@ class RankProcess:
         return self._dumped_stack()
 
     async def close(self) -> None:
+        self.child.kill()  # At once, however long a thread takes to come free.
         await asyncio.to_thread(self.child.reap, 10)
         self._writer.close()
         self._crash_file.close()
 
     def _dumped_stack(self) -> str:
         dump = os.pread(self._crash_file.fileno(), 2**16, 0).decode(errors="replace")
-        return dump.partition("\nExtension modules:")[0].strip()
+        # A crash in a thread that Python did not start leaves a heading with no frames.
+        return dump.partition("\nExtension modules:")[0].strip() if 'File "' in dump else ""
 
     def _advice(self, returncode: int) -> str:
         if -returncode in _NATIVE_CRASHES:

@@ -29,12 +29,14 @@ class StartupProgress:
             self.close()
             self._phase = phase
             log.info("Phase: %s", phase)
-        if phase == "loading":
+        if phase != "loading":
+            return
+        if self._bar.console.is_terminal:
             self._bar.start_task(self._task)
             self._bar.start()
-            if not self._bar.console.is_terminal and self._logged_tenths < int(share * 10) < 10:
-                self._logged_tenths = int(share * 10)
-                log.info("Loaded %d%% of the weights", share * 100)
+        elif self._logged_tenths < int(share * 10) < 10:
+            self._logged_tenths = int(share * 10)
+            log.info("Loaded %d%% of the weights", share * 100)
 
     def close(self) -> None:
         if self._bar.live.is_started:

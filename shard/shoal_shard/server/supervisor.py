@@ -1,24 +1,96 @@
-"""A node's supervisor: the endpoints of its shards, and the launch behind them."""
+"""A node's supervisor: the endpoints of its shards, and the launches behind them.
+
+A launch is one shard or one pod, on every node that it spans. Each replica is a launch of its own.
+"""
 
 import asyncio
+import contextlib
+import logging
+import time
 from collections.abc import Callable
 
+from shoal.transport import join_address
+from shoal.v1.common_pb2 import SHARD_STATE_SERVING
+from shoal_shard.errors import LaunchError
 from shoal_shard.server.front import Front
 from shoal_shard.server.launch import Launch
+from shoal_shard.server.network import published_host
+from shoal_shard.server.restarts import Restarts
 from shoal_shard.settings import EngineSettings
+
+log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, settings: EngineSettings, host: str, first_port: int) -> None:
+    def __init__(self, settings: EngineSettings, host: str, first_port: int, restart_attempts: int = 0) -> None:
         """Binds the endpoints, so that a taken port is an OSError before anything starts. Port 0 picks free ones."""
         self._settings = settings
-        self.fronts = {0: Front(host, first_port)}
+        self._restart_attempts = restart_attempts
+        self._served: set[int] = set()  # replicas
+        local, size = settings.local_ranks, settings.shard_ranks
+        # A node that holds only peers has a front too, for health and status.
+        shards = [rank // size for rank in local if rank % size == 0] or [local[0] // size]
+        count = len(shards) * settings.replicas
+        if first_port + count > 2**16:
+            raise LaunchError(f"{count} shards from --grpc-port {first_port} would need ports above 65535.")
+        published = published_host(settings, host)
+        self._fronts = [Front(host, first_port and first_port + index, published) for index in range(count)]
+        fronts = iter(self._fronts)
+        self._by_replica = [{shard: next(fronts) for shard in shards} for _ in range(settings.replicas)]
+        self.addresses = tuple(join_address(host, front.port) for front in self._fronts)
 
-    async def run(self, on_serving: Callable[[], None], stop: asyncio.Event) -> str | None:
-        """Serves until `stop` is set and the shards have drained. If they fail instead, logs why and returns it."""
-        for front in self.fronts.values():
+    @property
+    def serving(self) -> bool:
+        return any(front.state == SHARD_STATE_SERVING for front in self._fronts)
+
+    @property
+    def started(self) -> bool:
+        """Every shard is serving, or has been."""
+        return len(self._served) == self._settings.replicas
+
+    async def run(self, on_ready: Callable[[], None], stop: asyncio.Event) -> bool:
+        """Serves until `stop` is set and the shards have drained, or until none is left. False if any ended in failure.
+
+        `on_ready` is called once, when `started` turns true. A failure during start-up sets `stop`.
+        """
+        for front in self._fronts:
             await front.start()
         try:
-            return await Launch(self._settings, self.fronts).run(on_serving, stop)
+            return all(
+                await asyncio.gather(*(self._keep(each, on_ready, stop) for each in range(len(self._by_replica))))
+            )
         finally:
-            await asyncio.gather(*(front.stop() for front in self.fronts.values()))
+            await asyncio.gather(*(front.stop() for front in self._fronts))
+
+    async def _keep(self, replica: int, on_ready: Callable[[], None], stop: asyncio.Event) -> bool:
+        def on_serving() -> None:
+            if replica in self._served:
+                log.info("Serving again")
+                return
+            self._served.add(replica)
+            if self.started:
+                on_ready()
+
+        restarts = Restarts(self._restart_attempts)
+        while not stop.is_set():
+            launch = Launch(self._settings, replica, self._by_replica[replica])
+            try:
+                if (failure := await launch.run(on_serving, stop)) is None:
+                    return True
+                served_s = None if launch.serving_since is None else time.monotonic() - launch.serving_since
+                if replica in self._served or not stop.is_set():  # Replicas that cannot start all have one reason.
+                    log.error("%s", failure)
+                if replica not in self._served:
+                    stop.set()
+            finally:
+                await launch.close()
+            if stop.is_set() or launch.stopping_node is not None:
+                return False
+            if (delay_s := restarts.delay_s(served_s)) is None:
+                if self._restart_attempts:
+                    log.error("Giving up after --restart-attempts %d, none of which served", self._restart_attempts)
+                return False
+            log.warning("Restarting in %g s", delay_s)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), delay_s)
+        return True

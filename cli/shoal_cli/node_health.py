@@ -1,0 +1,60 @@
+"""What `shoal serve` answers on its public ports on a node above 0, which has no router: health, and nothing else."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shoal.transport import SERVER_OPTIONS, bind, cannot_listen, join_address
+from shoal_router.settings import RouterSettings
+
+_POLL_S = 0.1
+
+
+@contextlib.asynccontextmanager
+async def answer_health(ports: RouterSettings, serving: Callable[[], bool]) -> AsyncIterator[str]:
+    """Yields where it listens, in words. OSError names a port that cannot be opened."""
+    async with contextlib.AsyncExitStack() as stack:
+        http_port = await _listen_http(ports.host, ports.port, serving, stack)
+        grpc_port = await _listen_grpc(ports.host, ports.grpc_port, serving, stack)
+        yield f"gRPC {join_address(ports.host, grpc_port)} and http://{join_address(ports.host, http_port)}"
+
+
+async def _listen_http(host: str, port: int, serving: Callable[[], bool], stack: contextlib.AsyncExitStack) -> int:
+    from aiohttp import web  # Node 0's supervisor starts sooner without it.
+
+    async def answer(_: web.Request) -> web.Response:
+        return web.Response(text="SERVING\n") if serving() else web.Response(status=503, text="NOT_SERVING\n")
+
+    app = web.Application()
+    app.router.add_get("/health", answer)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    try:
+        await web.TCPSite(runner, host.strip("[]"), port).start()
+    except OSError as error:
+        raise cannot_listen(host, port, error) from None
+    return int(runner.addresses[0][1])
+
+
+async def _listen_grpc(host: str, port: int, serving: Callable[[], bool], stack: contextlib.AsyncExitStack) -> int:
+    service = health.aio.HealthServicer()
+    status = health_pb2.HealthCheckResponse
+
+    async def follow() -> None:
+        while True:
+            await service.set("", status.SERVING if serving() else status.NOT_SERVING)
+            await asyncio.sleep(_POLL_S)
+
+    stack.callback(asyncio.create_task(follow()).cancel)
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    health_pb2_grpc.add_HealthServicer_to_server(service, server)
+    reflection.enable_server_reflection((health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+    port = bind(server, host, port)
+    await server.start()
+    stack.push_async_callback(server.stop, None)
+    return port
