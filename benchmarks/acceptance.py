@@ -39,7 +39,9 @@ if __name__ == "__main__":
     print("| Drafter | Temperature | Drafts accepted | Tokens per step |\n|---|---|---|---|")
     for name, flags in DRAFTERS.items():
         sizes = "--context-length", 256, "--max-running-requests", len(PROMPTS), "--chunked-prefill-size", 128
-        with Server(TARGET, "--speculative-algorithm", name, "--speculative-num-steps", STEPS, *flags, *sizes) as server:
+        with Server(
+            TARGET, "--speculative-algorithm", name, "--speculative-num-steps", STEPS, *flags, *sizes
+        ) as server:
             for temperature in (0, 1):
                 accepted, checked = measure(server, temperature)
                 rate = accepted / checked

@@ -46,9 +46,13 @@ def main(folder: Path) -> None:
         server.process.terminate()
         server.exit_status()
     leaders = [[line.split() for line in (folder / f"times{shard}").read_text().splitlines()] for shard in (0, 1)]
-    loaded = [min(float(a), float(b)) for (a, decodes), (b, _) in zip(*leaders, strict=True) if int(decodes) > 0.9 * REQUESTS]
+    loaded = [
+        min(float(a), float(b)) for (a, decodes), (b, _) in zip(*leaders, strict=True) if int(decodes) > 0.9 * REQUESTS
+    ]
     cuts = statistics.quantiles(loaded, n=100)
-    print(f"{len(loaded)} exchanges under load: median {cuts[49] * 1e3:.2f} ms, 99th percentile {cuts[98] * 1e3:.2f} ms")
+    print(
+        f"{len(loaded)} exchanges under load: median {cuts[49] * 1e3:.2f} ms, 99th percentile {cuts[98] * 1e3:.2f} ms"
+    )
 
 
 if __name__ == "__main__":

@@ -31,10 +31,16 @@ CONFIG = {
 @torch.inference_mode()
 def step_times_s(folder: Path, requests: int) -> list[float]:
     settings = EngineSettings(
-        str(folder), load_format="dummy", max_running_requests=requests, cuda_graph_bs=(requests,), chunked_prefill_size=2**16
+        str(folder),
+        load_format="dummy",
+        max_running_requests=requests,
+        cuda_graph_bs=(requests,),
+        chunked_prefill_size=2**16,
     )
     with patch("shoal_shard.engine.startup.choose_capture", return_value=lambda work: lambda: None):
-        leader = Engine(settings, folder, World(0, torch.device("cpu"), Layout(), Group(), Group()), Mock()).leader(alone)
+        leader = Engine(settings, folder, World(0, torch.device("cpu"), Layout(), Group(), Group()), Mock()).leader(
+            alone
+        )
     sampling = TokenSampling(max_new_tokens=STEPS + 10, top_p=1, repetition_penalty=1)
     # Prompts differ in length, so that requests cross page boundaries in different steps, and in content.
     prompts = [[number % 64, number // 64, *[1] * (number % 16)] for number in range(requests)]

@@ -65,7 +65,9 @@ def resolve_capacity(settings: EngineSettings, context_length: int, *, on_gpu: b
     return Capacity(
         context_length=context_length,
         running_requests=running,
-        prefill_tokens=context_length if chunk == -1 else min(-(-chunk // settings.pod_shards), context_length * running),
+        prefill_tokens=context_length
+        if chunk == -1
+        else min(-(-chunk // settings.pod_shards), context_length * running),
         page_size=settings.page_size,
         buckets=() if no_graphs else _buckets(settings.cuda_graph_bs, settings.cuda_graph_max_bs, running),
         drafts=settings.drafts,

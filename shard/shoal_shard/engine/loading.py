@@ -48,7 +48,7 @@ def fetch_weights(model_path: str, revision: str | None, folder: Path, reporter:
     return download.result()
 
 
-def fill_weights(models: Sequence[CausalLM | NextN], folders: Sequence[Path] | None, reporter: Reporter) -> None:
+def fill_weights(models: Sequence[CausalLM | NextN], folders: Sequence[Path], reporter: Reporter) -> None:
     """From each model's folder, or at random without any. Progress runs once through all of them."""
     sizes = [model.weight_bytes for model in models]
 

@@ -24,7 +24,14 @@ _COMMANDS_PER_STEP = 256  # A flood of messages must not keep the running reques
 
 class Leader:
     def __init__(
-        self, inbox: Inbox, scheduler: Scheduler, runner: Runner, peers: StepChannel, exchange: Exchange, late: LateCompilations, overlap: bool
+        self,
+        inbox: Inbox,
+        scheduler: Scheduler,
+        runner: Runner,
+        peers: StepChannel,
+        exchange: Exchange,
+        late: LateCompilations,
+        overlap: bool,
     ) -> None:
         self.inbox = inbox
         self._scheduler = scheduler

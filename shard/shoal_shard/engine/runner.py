@@ -84,12 +84,16 @@ class Runner:
         # A shard that only prefills still takes part in its pod's draft passes.
         drafting = inputs.rows[: inputs.decodes] if inputs.decodes else self._padding_row
         draft = partial(stages.draft, drafting, shape.drafting, inputs.max_kv_length)
-        return _Work(inputs, draft, *(partial(stage, inputs) for stage in (stages.forward, stages.sample, stages.settle)))
+        return _Work(
+            inputs, draft, *(partial(stage, inputs) for stage in (stages.forward, stages.sample, stages.settle))
+        )
 
     def _upload(self, batch: Batch, shape: StepShape) -> tuple[StepInputs, Tensor, Tensor, Tensor]:
         own, decodes, width = batch.counts, shape.padded[self.shard].decodes, self.capacity.width
         padded_rows = np.concatenate([batch.rows, np.full(decodes - own.decodes, PADDING_ROW, np.int32)])
-        starts = np.concatenate([np.zeros(1, np.int32), np.full(decodes, width, np.int32), batch.chunk_lengths]).cumsum()
+        starts = np.concatenate(
+            [np.zeros(1, np.int32), np.full(decodes, width, np.int32), batch.chunk_lengths]
+        ).cumsum()
         writes = batch.write_indices, batch.write_values
         indices, values, rows, query_starts, scored_draws, scored_tokens, masked_draws = upload(
             (*writes, padded_rows, starts, batch.scored_draws, batch.scored_tokens, batch.masked_draws), self._device

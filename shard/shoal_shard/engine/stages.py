@@ -33,7 +33,14 @@ class Stages:
     """A draw is one row of logits: each decode has one for each of its tokens, and each chunk has one."""
 
     def __init__(
-        self, model: CausalLM, config: ModelConfig, parts: Parts, capacity: Capacity, table: RowTable, kv: Tensor, drafter: Drafter | None
+        self,
+        model: CausalLM,
+        config: ModelConfig,
+        parts: Parts,
+        capacity: Capacity,
+        table: RowTable,
+        kv: Tensor,
+        drafter: Drafter | None,
     ) -> None:
         self.table = table
         self._model = model
@@ -46,7 +53,9 @@ class Stages:
         self.drawn = torch.zeros(capacity.draws, dtype=torch.int32, device=device)
         # By request, the draws that became its new tokens, counted from its first draw and padded with -1.
         self.kept = torch.zeros(rows, capacity.most_new_tokens, dtype=torch.int64, device=device)
-        self._hidden = torch.zeros(capacity.step_tokens if drafts else 0, config.hidden_size, dtype=parts.dtype, device=device)
+        self._hidden = torch.zeros(
+            capacity.step_tokens if drafts else 0, config.hidden_size, dtype=parts.dtype, device=device
+        )
         self._paths = fixed_paths(drafts).to(device).repeat(rows, 1, 1) if drafts else self.kept.new_empty(rows, 1, 0)
 
     def draft(self, rows: Tensor, counts: tuple[int, ...], max_kv_length: int) -> None:
@@ -91,7 +100,9 @@ class Stages:
             rows = torch.cat([rows[:decodes].repeat_interleave(inputs.width), rows[decodes:]])
             positions = torch.cat([(computed[:decodes, None] + depths_of(paths) + 1).flatten(), positions[decodes:]])
             drafts = F.pad(along(paths, tokens).flatten(0, 1), (0, 0, 0, len(inputs.chunk_lengths)), value=-1)
-        drawn = self._kernels.sample(self.logits[: len(rows)], self.table.sampling, Draws(rows, positions, drafts, allowed))
+        drawn = self._kernels.sample(
+            self.logits[: len(rows)], self.table.sampling, Draws(rows, positions, drafts, allowed)
+        )
         self.drawn[: len(rows)].copy_(drawn)
 
     def settle(self, inputs: StepInputs) -> None:
@@ -124,7 +135,9 @@ class Stages:
         nodes = torch.where(kept >= 0, kept, levels)  # Past the path's end, everything stays where it is.
         self.table.tokens.index_put_((rows, roots[:, None] + levels + 1), drawn.gather(1, nodes))
         if self._branching:
-            target, source = (slots_of(rows, roots[:, None] + at[..., 1:], self.table, self._kv.shape[3]) for at in (levels, nodes))
+            target, source = (
+                slots_of(rows, roots[:, None] + at[..., 1:], self.table, self._kv.shape[3]) for at in (levels, nodes)
+            )
             slots = self._kv.flatten(2, 3).view(torch.uint8 if self._kv.itemsize == 1 else self._kv.dtype)
             slots[:, :, target] = slots[:, :, source]
             hidden = self._hidden[: inputs.decode_tokens].unflatten(0, tokens.shape)

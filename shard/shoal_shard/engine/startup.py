@@ -67,7 +67,9 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
         engine = Engine(settings, folder, world, reporter)
         leader = None
         if world.shard_hosts.rank == 0:
-            leader = engine.leader(PodExchange(launch.welcome.pod_service_address) if settings.pod_shards > 1 else alone)
+            leader = engine.leader(
+                PodExchange(launch.welcome.pod_service_address) if settings.pod_shards > 1 else alone
+            )
             link.send(RankEvent(model=engine.info))
         # What start-up made is here to stay, and walking it in a full collection would stall a step for 100 ms.
         gc.collect()
@@ -88,7 +90,7 @@ class Engine:
         on_gpu = device.type == "cuda"
         reporter.enter("planning")
         config = read_config(folder)
-        draft = find_draft(settings, folder, config)
+        draft = find_draft(settings, config)
         meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu)
         self.plan = plan = agree_on_plan(settings, config, draft, meta, world)
         meter = PeakMeter(device, alone=settings.ranks_per_gpu == 1) if on_gpu else None
@@ -103,9 +105,13 @@ class Engine:
             eos_token_ids=config.eos_token_ids,
         )
 
-        sources = [(settings.model_path, settings.revision, folder)]
-        sources += [(draft.model_path, draft.revision, draft.folder)] if draft else []
-        folders = None if settings.load_format == "dummy" else [fetch_weights(*each, reporter) for each in sources]
+        folders = []
+        if settings.load_format != "dummy":
+            folders.append(fetch_weights(settings.model_path, settings.revision, folder, reporter))
+            if draft:
+                folders.append(
+                    fetch_weights(draft.model_path, None, draft.folder, reporter) if draft.folder else folders[0]
+                )
         reporter.enter("loading")
         parts = replace(meta, device=device, context_length=capacity.row_length)
         target = build_model(config, parts)
@@ -129,7 +135,9 @@ class Engine:
     def leader(self, exchange: Exchange) -> Leader:
         settings, capacity = self._settings, self.plan.capacity
         lookahead = capacity.drafts.lookahead if capacity.drafts else 0
-        pool = PagePool(self.plan.pages, capacity.page_size, caching=not settings.disable_radix_cache, lookahead=lookahead)
+        pool = PagePool(
+            self.plan.pages, capacity.page_size, caching=not settings.disable_radix_cache, lookahead=lookahead
+        )
         rows = settings.shard_requests(self.runner.shard) or capacity.running_requests
         scheduler = Scheduler(capacity, pool, rows)
         grammars = Grammars(text_files(self._folder).get("tokenizer.json"), self.info)
@@ -138,7 +146,9 @@ class Engine:
         return Leader(inbox, scheduler, self.runner, peers, exchange, self.late_compilations, overlap)
 
 
-def _assemble(target: CausalLM, draft: CausalLM | NextN | None, config: ModelConfig, parts: Parts, plan: MemoryPlan) -> Stages:
+def _assemble(
+    target: CausalLM, draft: CausalLM | NextN | None, config: ModelConfig, parts: Parts, plan: MemoryPlan
+) -> Stages:
     """Allocates the pools and the static buffers."""
     capacity = plan.capacity
     table = RowTable(RowLayout(capacity), parts.device)

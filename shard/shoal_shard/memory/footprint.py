@@ -1,6 +1,7 @@
 """What one rank needs, read off its model on the meta device. The steps sized here are those of `engine/stages.py`."""
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -36,7 +37,9 @@ def meta_parts(settings: EngineSettings, config: ModelConfig, layout: Layout, *,
     kernels = select_kernels(torch.device("cuda" if on_gpu else "cpu"), settings.plain_kernels)
     dtype = getattr(torch, choose_dtype(settings, config, on_gpu=on_gpu))
     context_length = min(settings.context_length or config.max_context, config.max_context)
-    return Parts(kernels, layout, dtype, torch.device("meta"), resolve_capacity(settings, context_length, on_gpu=on_gpu).row_length)
+    positions = resolve_capacity(settings, context_length, on_gpu=on_gpu).row_length
+    flags = settings.ep_size, settings.quantization, settings.kv_cache_dtype
+    return Parts(kernels, layout, dtype, torch.device("meta"), positions, *flags)
 
 
 class RankSizer:
@@ -47,6 +50,7 @@ class RankSizer:
         self._model = build_model(config, parts)
         self._models = [self._model, draft.build(parts, self._model)] if draft else [self._model]
         self._weight_bytes = [model.weight_bytes for model in self._models]
+        self._layer_bytes = cache(self._model.activation_bytes)  # It walks every layer, and a search asks often.
         sizes = [parameter.nbytes for parameter in {each for model in self._models for each in model.parameters()}]
         self._rounding_bytes = sum(-size % _SEGMENT_BYTES for size in sizes if size > _SEGMENT_BYTES // 2)
 
@@ -86,7 +90,7 @@ class RankSizer:
         draws, layout = rows * capacity.width, self._parts.layout
         pod_shards = layout.pod.size // layout.shard.size
         stages = [self._hidden_bytes(tokens + draws) + self._model.logits_bytes(draws)]
-        stages.append(self._model.activation_bytes(tokens, tokens * pod_shards))
+        stages.append(self._layer_bytes(tokens, tokens * pod_shards))
         if drafts := capacity.drafts:
             stages.append(rows * capacity.most_new_tokens * self._model.kv_shape.token_bytes * (drafts.topk > 1))
             for model in self._models[1:]:
@@ -108,7 +112,9 @@ class RankSizer:
 
     def _workspace_bytes(self, capacity: Capacity, tokens: int, rows: int) -> int:
         draws = rows * max(capacity.width, capacity.drafts.topk if capacity.drafts else 1)
-        limits = WorkLimits(self._parts.dtype, capacity.row_length, max(tokens, draws), draws, draws, self._config.vocab_size)
+        limits = WorkLimits(
+            self._parts.dtype, capacity.row_length, max(tokens, draws), draws, draws, self._config.vocab_size
+        )
         shapes = {shape for model in self._models for shape in model.attention_shapes}
         return sum(self._parts.kernels.workspace_bytes(shape, limits) for shape in shapes)
 
@@ -128,7 +134,9 @@ def _tree_bytes(capacity: Capacity, rows: int) -> int:
     return 6 * 8 * rows * drafts.steps * (1 + drafts.steps * drafts.topk**2) if drafts else 0
 
 
-def size_ranks(settings: EngineSettings, config: ModelConfig, draft: DraftCheckpoint | None, *, on_gpu: bool) -> list[RankSizer]:
+def size_ranks(
+    settings: EngineSettings, config: ModelConfig, draft: DraftCheckpoint | None, *, on_gpu: bool
+) -> list[RankSizer]:
     """A sizer for every rank. Ranks whose first layers have the same shapes share one, which saves building each."""
     first_layers = replace(config, layers=min(config.layers, _TELLING_LAYERS))
     by_split: dict[tuple[torch.Size, ...], RankSizer] = {}

@@ -97,18 +97,21 @@ def plan_launch(
         return whole
     # A shorter context also shrinks the row table and the workspaces, so each length is planned afresh.
     page = settings.page_size
-    limit = settings.max_total_tokens // page * page - whole.capacity.overhang if settings.max_total_tokens else max_context
+    limit = (
+        settings.max_total_tokens // page * page - whole.capacity.overhang if settings.max_total_tokens else max_context
+    )
     least = max(min(LEAST_CONTEXT, limit) // page * page, page, 2)
     lengths = range(least, max_context, page)
-    if not lengths:
-        return whole
+    shortest = plan(least) if lengths else whole
+    if not shortest.fits:
+        return shortest
     first_too_long = bisect_left(lengths, True, key=lambda length: not plan(length).fits)
-    shorter = plan(lengths[max(first_too_long - 1, 0)])
+    shorter = plan(lengths[first_too_long - 1])
     note = (
         f"The context is shortened from the model's {max_context:,} tokens to {shorter.capacity.context_length:,}, "
-        f"the longest that fits. --context-length {max_context} asks for all of it, or for what stands in the way."
+        f"the longest that fits. --context-length {max_context} shows what the whole would need."
     )
-    return replace(shorter, notes=(note, *shorter.notes)) if shorter.fits else shorter
+    return replace(shorter, notes=(note, *shorter.notes))
 
 
 def plan_memory(

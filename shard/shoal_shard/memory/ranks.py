@@ -26,7 +26,9 @@ from shoal_shard.speculation.checkpoint import DraftCheckpoint
 log = logging.getLogger(__name__)
 
 
-def agree_on_plan(settings: EngineSettings, config: ModelConfig, draft: DraftCheckpoint | None, meta: Parts, world: World) -> MemoryPlan:
+def agree_on_plan(
+    settings: EngineSettings, config: ModelConfig, draft: DraftCheckpoint | None, meta: Parts, world: World
+) -> MemoryPlan:
     """Every rank must call this. Raises LaunchError on all of them if the launch does not fit."""
     on_gpu = world.device.type == "cuda"
     sizer = RankSizer(config, draft, meta, on_gpu=on_gpu)

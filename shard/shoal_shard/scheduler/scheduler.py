@@ -86,7 +86,9 @@ class Scheduler:
             if outcome.kept is None:
                 ended = _deliver(request, outcome.drawn[index], scores.get(index))
             else:
-                ended = self._deliver_run(request, scheduled.draws_of(index), outcome.kept[index], outcome.drawn, scores)
+                ended = self._deliver_run(
+                    request, scheduled.draws_of(index), outcome.kept[index], outcome.drawn, scores
+                )
             if ended:
                 self.remove(request)
                 finished.append(request)

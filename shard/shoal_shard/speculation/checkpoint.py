@@ -18,8 +18,7 @@ class DraftCheckpoint:
     """Where the draft model's weights are: the target's own checkpoint, or another."""
 
     model_path: str
-    revision: str | None
-    folder: Path
+    folder: Path | None  # None where it is the target's
     config: ModelConfig
     nextn: bool
 
@@ -28,11 +27,11 @@ class DraftCheckpoint:
         return build_nextn(self.config, parts, target) if self.nextn else build_model(self.config, parts)
 
 
-def find_draft(settings: EngineSettings, folder: Path, config: ModelConfig) -> DraftCheckpoint | None:
+def find_draft(settings: EngineSettings, config: ModelConfig) -> DraftCheckpoint | None:
     """None unless the drafts come from a model."""
     nextn = settings.speculative_algorithm == "NEXTN"
     if (path := settings.speculative_draft_model_path) is None:
-        return DraftCheckpoint(settings.model_path, settings.revision, folder, config, nextn) if nextn else None
+        return DraftCheckpoint(settings.model_path, None, config, nextn) if nextn else None
     try:
         draft_folder = locate(path, weights=False)
         draft = read_config(draft_folder)
@@ -43,9 +42,4 @@ def find_draft(settings: EngineSettings, folder: Path, config: ModelConfig) -> D
             f"The draft {path} has a vocabulary of {draft.vocab_size} tokens, and the target one of "
             f"{config.vocab_size}. A draft must use the target's tokens."
         )
-    if nextn and draft.hidden_size != config.hidden_size:
-        raise LaunchError(
-            f"The NextN layer in {path} is {draft.hidden_size} wide and the target is {config.hidden_size}, so it "
-            "belongs to another model."
-        )
-    return DraftCheckpoint(path, None, draft_folder, draft, nextn)
+    return DraftCheckpoint(path, draft_folder, draft, nextn)

@@ -32,7 +32,9 @@ class _Beam:
 
 
 class ModelDrafter:
-    def __init__(self, model: CausalLM | NextN, config: ModelConfig, parts: Parts, shape: DraftShape, table: RowTable, kv: Tensor) -> None:
+    def __init__(
+        self, model: CausalLM | NextN, config: ModelConfig, parts: Parts, shape: DraftShape, table: RowTable, kv: Tensor
+    ) -> None:
         self._model = model
         self._kernels = parts.kernels
         self._shape = shape
@@ -97,7 +99,9 @@ class ModelDrafter:
         logprobs = (best.values - scores.logsumexp(1, keepdim=True)).nan_to_num(-math.inf, 0, -math.inf).clamp(max=0)
         return best.indices.int().view(len(rows), -1), logprobs.view(len(rows), -1)
 
-    def _advance(self, beam: _Beam, inputs: StepInputs, level: int, parents: Tensor, tokens: Tensor, nodes: Tensor) -> _Beam:
+    def _advance(
+        self, beam: _Beam, inputs: StepInputs, level: int, parents: Tensor, tokens: Tensor, nodes: Tensor
+    ) -> _Beam:
         """Runs the draft model on the next beam, whose keys follow those of the beams before it."""
         topk, rows = self._shape.topk, inputs.rows
         first_key = self._table.computed[rows] + (1 - self._shape.lookahead)

@@ -44,7 +44,10 @@ def all_pairs():
     """Greedy: of many random cases, take the one that covers the most new pairs, and improve it factor by factor."""
     rng, cases = random.Random(0), []
     missing = {
-        ((first, a), (second, b)) for first, second in combinations(FACTORS, 2) for a in FACTORS[first] for b in FACTORS[second]
+        ((first, a), (second, b))
+        for first, second in combinations(FACTORS, 2)
+        for a in FACTORS[first]
+        for b in FACTORS[second]
     }
 
     def gain(case):
@@ -96,7 +99,9 @@ def make_request(case, number, plain):
     return message
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: ",".join(f"{v}" if v is not True else k for k, v in case.items() if v))
+@pytest.mark.parametrize(
+    "case", CASES, ids=lambda case: ",".join(f"{v}" if v is not True else k for k, v in case.items() if v)
+)
 def test_any_combination_gives_the_plain_answers(drafted, ranks, plain, case):
     (tp, dp), plain = LAYOUTS[case["layout"]], plain(case["quantization"])
     settings = EngineSettings(
@@ -139,7 +144,9 @@ def test_any_combination_gives_the_plain_answers(drafted, ranks, plain, case):
         assert (got.tokens, got.finish.reason) == (want.tokens, want.finish.reason)
         for scores in (lambda answer: answer.scores), (lambda answer: answer.prompt_scores):
             assert [each.top_token_ids for each in scores(got)] == [each.top_token_ids for each in scores(want)]
-            assert [each.logprob for each in scores(got)] == pytest.approx([each.logprob for each in scores(want)], abs=1e-3)
+            assert [each.logprob for each in scores(got)] == pytest.approx(
+                [each.logprob for each in scores(want)], abs=1e-3
+            )
     assert all(load.free_pages + load.cached_pages == load.total_pages for load in loads)
     assert all(bool(load.graph_steps) == (case["graphs"] != "off") for load in loads)
     assert any(load.rejected_drafts for load in loads) == bool(case["drafter"])

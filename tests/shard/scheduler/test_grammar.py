@@ -69,7 +69,11 @@ def test_a_constrained_request_carries_on_from_its_output_and_leaves_its_neighbo
 
 @pytest.mark.parametrize(
     ("message", "reason"),
-    [(constrained("start: /(/"), "regex"), (constrained("start: missing"), "missing"), (constrained(WORDS, 0, [3]), "token")],
+    [
+        (constrained("start: /(/"), "regex"),
+        (constrained("start: missing"), "missing"),
+        (constrained(WORDS, 0, [3]), "token"),
+    ],
 )
 def test_a_bad_grammar_is_refused_with_the_reason(shard, message, reason):
     refused, neighbour = shard.run(message, request(PROMPT, 3))

@@ -8,7 +8,7 @@ import torch
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from shoal_shard.errors import LaunchError
 from tests.support.engine import LocalShard, random_prompt, request
-from tests.support.models import reference_greedy, reference_logits
+from tests.support.models import reference_draft_logits, reference_greedy, reference_logits
 
 PROMPT = random_prompt(41)
 KINDS = [(algorithm, tree) for algorithm in ("NEXTN", "STANDALONE", "NGRAM") for tree in (False, True)]
@@ -53,14 +53,17 @@ def test_drafts_do_not_change_the_tokens_and_some_but_not_all_are_accepted(draft
     assert 3 <= sum(answer.accepted) < 2.8 * steps
 
 
-@pytest.mark.parametrize("tree", [False, True])
-def test_a_standalone_drafts_logits_are_transformers(drafted, shard, tree):
-    answer, seen = draft_logits(shard("STANDALONE", tree), request(PROMPT, 30))
-    want = reference_logits(drafted.smaller, PROMPT + answer.tokens)
-    known = [position for position in seen if position <= len(want)]
-    assert len(known) > 7
-    for position in known:
-        torch.testing.assert_close(seen[position], want[position - 1], atol=1e-3, rtol=1e-3)
+@pytest.mark.parametrize(("algorithm", "tree"), KINDS[:4])
+def test_a_draft_models_logits_are_transformers_at_every_root(drafted, shard, algorithm, tree):
+    answer, seen = draft_logits(shard(algorithm, tree), request(PROMPT, 30))
+    tokens = PROMPT + answer.tokens
+    if algorithm == "NEXTN":
+        want = dict(enumerate(reference_draft_logits(drafted.target, tokens), start=2))
+    else:
+        want = dict(enumerate(reference_logits(drafted.smaller, tokens), start=1))
+    assert len(seen.keys() & want.keys()) > 7
+    for position in seen.keys() & want.keys():
+        torch.testing.assert_close(seen[position], want[position], atol=1e-3, rtol=1e-3)
 
 
 def test_a_chain_is_accepted_exactly_as_far_as_the_draft_model_agrees(drafted, shard):

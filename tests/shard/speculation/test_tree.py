@@ -23,7 +23,11 @@ def test_the_accepted_path_is_the_longest_that_the_target_would_have_written(see
     rng = random.Random(seed)
     paths = random_tree(rng, 12, 4)
     tokens, drawn = ([rng.randrange(2) for _ in paths] for _ in range(2))
-    agreed = [path for path in paths if all(tokens[node] == drawn[above] for above, node in zip([0, *path], path, strict=False))]
+    agreed = [
+        path
+        for path in paths
+        if all(tokens[node] == drawn[above] for above, node in zip([0, *path], path, strict=False))
+    ]
     kept = accept(padded(paths, 4), torch.tensor([tokens]), torch.tensor([drawn]))[0].tolist()
     assert kept[0] == 0
     assert [node for node in kept[1:] if node >= 0] in [path for path in agreed if len(path) == max(map(len, agreed))]
