@@ -16,8 +16,8 @@ PROMPTS = (
     "Write a short story about a lighthouse keeper.",
     "Write a Python function that checks whether a number is prime.",
     "List five things to pack for a week of hiking, with a reason for each.",
-    "Fix the spelling: The comittee met on Wensday to discus the bugdet for the new libary, but the desision was posponed.",
-    "Rename `xs` to `values` in this code:\n\ndef mean(xs):\n    if not xs:\n        return 0.0\n    return sum(xs) / len(xs)",
+    "Fix the spelling: The comittee met on Wensday to discus the bugdet, but the desision was posponed.",
+    "Rename `xs` to `values`:\n\ndef mean(xs):\n    if not xs:\n        return 0.0\n    return sum(xs) / len(xs)",
 )
 
 

@@ -35,7 +35,7 @@ class EngineSettings:
     tp: Annotated[int, "Ranks that the model is split over.", "--tp-size", "--tensor-parallel-size"] = 1
     dp: Annotated[
         int,
-        "Shards. With --enable-dp-attention they divide the --tp ranks; without, each is a replica with --tp of its own.",
+        "Shards. With --enable-dp-attention they divide the --tp ranks; without, each is a replica of --tp ranks.",
         "--dp-size",
         "--data-parallel-size",
     ] = 1

@@ -113,7 +113,7 @@ class Runner:
         return inputs, scored_draws, scored_tokens, masked_draws
 
     def _read_trees(self, inputs: StepInputs) -> Callable[[], Trees]:
-        """Starts the drafts on their way to the host ahead of the forward pass, which then runs while masks are made."""
+        """Starts the drafts on their way to the host ahead of the forward pass, which runs while masks are made."""
         if not self.capacity.drafts:
             return lambda: Trees([], [])
         download = Download(self.stages.trees(inputs))

@@ -106,7 +106,7 @@ class Stages:
         self.drawn[: len(rows)].copy_(drawn)
 
     def settle(self, inputs: StepInputs) -> None:
-        """Puts the new tokens in their rows and moves the rows on, so that the next step needs nothing from the host."""
+        """Puts the new tokens in their rows and moves the rows on, so the next step needs nothing from the host."""
         table, rows = self.table, inputs.rows
         computed, advances = table.computed[rows], inputs.query_starts.diff()
         plain = inputs.decodes if self._drafter else 0  # From here on, requests have one draw and no drafts.

@@ -132,5 +132,5 @@ def test_a_draft_that_cannot_serve_the_target_is_refused(small_model):
     with pytest.raises(LaunchError, match="has no NextN layer"):
         LocalShard(small_model("llama"), speculative_algorithm="NEXTN")
     other = str(small_model("llama", vocab_size=400))
-    with pytest.raises(LaunchError, match="vocabulary of 400 tokens.* 503"):
+    with pytest.raises(LaunchError, match=r"vocabulary of 400 tokens.* 503"):
         LocalShard(small_model("llama"), speculative_algorithm="STANDALONE", speculative_draft_model_path=other)
