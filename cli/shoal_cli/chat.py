@@ -8,20 +8,19 @@ from typing import Annotated
 
 import grpc
 
-from shoal.client import DEFAULT_ADDRESS, Client, ShoalError
+from shoal.client import Client, ShoalError
 from shoal.limits import check_range
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH
-from shoal_cli.connection import ANSWER_TIMEOUT_S, Server, check_server, explain
+from shoal_cli.connection import ANSWER_TIMEOUT_S, Connection, explain
 from shoal_cli.terminal import printable, warn
 
 KEYS = "Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves."
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Connection):
     """Chat with a running server. Piped input is sent whole, as one message."""
 
-    server: Server = DEFAULT_ADDRESS
     system: Annotated[str | None, "A system prompt"] = None
     max_new_tokens: Annotated[int | None, "The longest answer; by default, the rest of the context"] = None
     temperature: Annotated[float | None, "0 is greedy; by default, the model's own"] = None
@@ -32,7 +31,7 @@ class Options:
     seed: Annotated[int | None, "Makes sampled answers repeatable"] = None
 
     def __post_init__(self) -> None:
-        check_server(self.server)
+        super().__post_init__()
         for flag, value, low, high in (
             ("--max-new-tokens", self.max_new_tokens, 1, 2**31 - 1),
             ("--temperature", self.temperature, 0, 100),
@@ -112,7 +111,7 @@ def run(options: Options) -> int:
     for stream in sys.stdin, sys.stdout:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    with Client(options.server) as client:
+    with options.client() as client:
         try:
             info = client.model_info(timeout_s=ANSWER_TIMEOUT_S)
             if not info.has_chat_template:

@@ -2,31 +2,51 @@
 
 import asyncio
 import json
+import logging
 import shlex
 
+from shoal.logs import LogSettings, configure_logging
+from shoal.security import ClusterSecurity, warn_if_open
 from shoal.transport import join_address
 from shoal_cli.lifetime import run_until_signalled
 from shoal_router.server import Ready, serve
 from shoal_router.settings import RouterSettings
+from shoal_router.tally import Tally
+from shoal_router.workers import supervise
 
-SETTINGS = (RouterSettings,)
+logger = logging.getLogger(__name__)
+
+SETTINGS = (RouterSettings, ClusterSecurity, LogSettings)
 
 
-def run(settings: RouterSettings) -> int:
+def run(settings: RouterSettings, cluster: ClusterSecurity | None = None, logs: LogSettings | None = None) -> int:
+    cluster, logs = cluster or ClusterSecurity(), logs or LogSettings()
+
+    def announce(ready: Ready) -> None:
+        print(banner(settings, ready), flush=True)
+
     async def route(stop: asyncio.Event) -> int:
-        await serve(settings, lambda ready: print(banner(settings.host, ready), flush=True), stop)
+        configure_logging("router", logs)
+        warn_if_open(logger, settings.host, settings.api_key, settings.tls, "--api-key")
+        if settings.workers > 1:
+            return await supervise(settings, announce, stop, (cluster, logs))
+        await serve(settings, announce, stop, cluster, Tally())
         return 0
 
     return run_until_signalled("router", route)
 
 
-def banner(host: str, ready: Ready) -> str:
-    host = "localhost" if host.strip("[]") in ("127.0.0.1", "0.0.0.0", "::") else host
-    grpc_address, url = join_address(host, ready.grpc_port), f"http://{join_address(host, ready.http_port)}"
+def banner(settings: RouterSettings, ready: Ready) -> str:
+    host = "localhost" if settings.host.strip("[]") in ("127.0.0.1", "0.0.0.0", "::") else settings.host
+    grpc_address = join_address(host, ready.grpc_port)
+    url = f"{'https' if settings.tls else 'http'}://{join_address(host, ready.http_port)}"
     prompt = {"prompt": "The capital of France is"} if ready.has_tokenizer else {"token_ids": [1, 2, 3]}
     request = json.dumps(prompt | {"sampling": {"max_new_tokens": 16, "temperature": 0}})
+    flags = "" if settings.tls else "-plaintext "
+    if settings.api_key:
+        flags += '-H "authorization: Bearer $SHOAL_API_KEY" '
     return (
         f"Shoal is ready: {ready.model_name} on gRPC {grpc_address} and {url}\n\n"
-        f"  grpcurl -plaintext -d {shlex.quote(request)} \\\n"
+        f"  grpcurl {flags}-d {shlex.quote(request)} \\\n"
         f"    {shlex.quote(grpc_address)} shoal.v1.InferenceService/Generate\n"
     )

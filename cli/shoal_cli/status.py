@@ -1,47 +1,60 @@
 """`shoal status`: the shards behind a router, or one shard asked directly."""
 
 import json
-from dataclasses import dataclass
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Annotated
 
 import grpc
 from google.protobuf.json_format import MessageToDict
 
-from shoal.client import DEFAULT_ADDRESS, Client, ShoalError
-from shoal.transport import CHANNEL_OPTIONS
+from shoal.client import ShoalError
+from shoal.security import bearer, check_secret
+from shoal.transport import open_channel
 from shoal.v1.common_pb2 import SHARD_STATE_SERVING, SHARD_STATE_UNSPECIFIED, RankStatus, ShardState, ShardStatus
 from shoal.v1.inference_pb2 import GetStatusResponse
 from shoal.v1.shard_pb2 import GetShardStatusRequest
 from shoal.v1.shard_pb2_grpc import ShardServiceStub
-from shoal_cli.connection import ANSWER_TIMEOUT_S, Server, check_server, explain
+from shoal_cli.connection import ANSWER_TIMEOUT_S, Connection, explain
 from shoal_cli.terminal import print_table, printable, warn
+
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Connection):
     """Show the shards of a router, or a shard itself. Exits with 1 unless one of them is serving."""
 
-    server: Server = DEFAULT_ADDRESS
     json: Annotated[bool, "Print JSON instead of tables"] = False
+    watch: Annotated[bool, "Keep showing the status until Ctrl-C; with --json, as one object a line"] = False
+    interval_s: Annotated[float, "With --watch, the time between looks"] = 1.0
+    cluster_token: Annotated[str | None, "For asking a shard itself"] = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        check_server(self.server)
+        super().__post_init__()
+        check_secret("--cluster-token", self.cluster_token)
+        if not 0 < self.interval_s <= 86400:
+            raise ValueError(f"--interval-s must be above 0 and at most 86400, got {self.interval_s}")
 
 
-def _fetch(server: str) -> GetStatusResponse:
+def _fetch(options: Options) -> GetStatusResponse:
     """A shard's answer comes back in the same form as a router's, without the router's own fields."""
     try:
-        with Client(server) as client:
+        with options.client() as client:
             return client.status(timeout_s=ANSWER_TIMEOUT_S)
     except ShoalError as error:
         if error.code != grpc.StatusCode.UNIMPLEMENTED:
             raise
-    with grpc.insecure_channel(server, options=CHANNEL_OPTIONS) as channel:
+    with open_channel(options.server, options.tls_files()) as channel:
         try:
-            shard = ShardServiceStub(channel).GetStatus(GetShardStatusRequest(), timeout=ANSWER_TIMEOUT_S)
+            shard = ShardServiceStub(channel).GetStatus(
+                GetShardStatusRequest(), timeout=ANSWER_TIMEOUT_S, metadata=bearer(options.cluster_token)
+            )
         except grpc.RpcError as failure:
             raise ShoalError(failure.code(), failure.details() or "") from None
-    shard.address = server
+    shard.address = options.server
     return GetStatusResponse(shards=[shard])
 
 
@@ -65,7 +78,11 @@ def _shard_row(shard: ShardStatus) -> list[str]:
 
 def _rank_row(shard: ShardStatus, rank: RankStatus) -> list[str]:
     phases = ", ".join(f"{phase.name} {phase.duration_s:.1f} s" for phase in rank.phases)
-    return [shard.address, str(rank.rank), rank.host, rank.device, str(rank.pid), phases]
+    device = rank.device
+    if rank.gpu_memory_total_bytes:
+        used_gib, total_gib = rank.gpu_memory_used_bytes / 2**30, rank.gpu_memory_total_bytes / 2**30
+        device += f" ({used_gib:.1f} of {total_gib:.1f} GiB, {rank.gpu_utilization:.0%} busy)"
+    return [shard.address, str(rank.rank), rank.host, device, str(rank.pid), phases]
 
 
 def _show(server: str, status: GetStatusResponse) -> None:
@@ -78,17 +95,35 @@ def _show(server: str, status: GetStatusResponse) -> None:
     for shard in status.shards:
         if shard.failure:
             print(printable(f"\n{shard.address}: {shard.failure}"))
+        elif shard.state == SHARD_STATE_SERVING and shard.address in status.left_out:
+            print(printable(f"\n{shard.address} gets no requests: {status.left_out[shard.address]}"))
+
+
+def _look(options: Options) -> int:
+    """Shows the status once, and returns the exit status."""
+    clear = _CLEAR_SCREEN if options.watch and not options.json and sys.stdout.isatty() else ""
+    try:
+        status = _fetch(options)
+    except ShoalError as error:
+        print(clear, end="", flush=True)
+        warn(explain(options.server, error))
+        return 1
+    print(clear, end="")
+    if options.json:
+        fields = MessageToDict(status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+        print(json.dumps(fields, indent=None if options.watch else 2))
+    else:
+        _show(options.server, status)
+    sys.stdout.flush()
+    usable = (shard for shard in status.shards if shard.address not in status.left_out)
+    return int(not any(shard.state == SHARD_STATE_SERVING for shard in usable))
 
 
 def run(options: Options) -> int:
-    try:
-        status = _fetch(options.server)
-    except ShoalError as error:
-        warn(explain(options.server, error))
-        return 1
-    if options.json:
-        fields = MessageToDict(status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
-        print(json.dumps(fields, indent=2))
-    else:
-        _show(options.server, status)
-    return int(not any(shard.state == SHARD_STATE_SERVING for shard in status.shards))
+    if not options.watch:
+        return _look(options)
+    with suppress(KeyboardInterrupt):
+        while True:
+            _look(options)
+            time.sleep(options.interval_s)
+    return 0

@@ -1,33 +1,47 @@
 """The shards behind a router: which model they serve, and which of them gets the next request."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import grpc
 
 from shoal.client import ShoalError
+from shoal.security import ClusterSecurity
+from shoal.v1.common_pb2 import ShardStatus
 from shoal.v1.shard_pb2 import ShardModel
+from shoal_router.choice import choose
+from shoal_router.discovery import Discovery, Target
 from shoal_router.link import ShardLink
 from shoal_router.model import ServedModel, fingerprint
+from shoal_router.settings import RouterSettings
 from shoal_router.text.loader import TokenizerLoader
 
 logger = logging.getLogger(__name__)
 
+RESOLVE_INTERVAL_S = 2.0
+
 
 class Fleet:
-    def __init__(self, addresses: Iterable[str]) -> None:
+    def __init__(self, settings: RouterSettings, security: ClusterSecurity) -> None:
         self.changed = asyncio.Event()  # Set when `serving` may have changed.
-        self.links = [ShardLink(address, self._admit, self.changed.set) for address in dict.fromkeys(addresses)]
+        self.links: dict[str, ShardLink] = {}  # By address.
+        self.waiting: set[asyncio.Event] = set()  # Those of generations without a shard. Set like `changed`.
+        self._settings, self._security = settings, security
+        self._discovery = Discovery(settings.shard)
+        self._targets: dict[str, Target] = {}
+        self._rediscover = asyncio.Event()
         self._model: ServedModel | None = None
         self._loader = TokenizerLoader()
         self._admitting = asyncio.Lock()
-        self._turned_away: set[str] = set()
+        self._turns = itertools.count()
 
     @property
     def serving(self) -> bool:
-        return any(link.problem is None for link in self.links)
+        return any(link.problem is None for link in self.links.values())
 
     @property
     def model(self) -> ServedModel:
@@ -36,44 +50,86 @@ class Fleet:
             raise self.unavailable()
         return self._model
 
+    @property
+    def left_out(self) -> dict[str, str]:
+        """Why, for each address that takes no requests."""
+        return {at: link.problem for at, link in self.links.items() if link.problem} | self._discovery.unresolved
+
     async def run(self) -> None:
         try:
             await self._loader.warm_up()
-            async with asyncio.TaskGroup() as tasks:
-                for link in self.links:
-                    tasks.create_task(link.run())
+            async with asyncio.TaskGroup() as group:
+                tasks: dict[str, asyncio.Task[None]] = {}
+                while True:
+                    self._rediscover.clear()
+                    self._targets = await self._discovery.targets()
+                    self._follow_targets(group, tasks)
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(RESOLVE_INTERVAL_S):
+                            await self._rediscover.wait()
         finally:
             await self._loader.close()
 
-    def pick(self, model: ServedModel) -> ShardLink:
-        """The least loaded shard that serves the model which a request was prepared for."""
-        usable = [
-            link
-            for link in self.links
-            if link.problem is None and link.model and link.model.fingerprint == model.fingerprint
-        ]
-        if not usable:
-            raise self.unavailable()
-        return min(usable, key=lambda link: link.load)
+    def pick(
+        self, model: ServedModel, length: int, blocks: Callable[[], Sequence[int]], refused: Container[ShardLink]
+    ) -> ShardLink | None:
+        """A shard for a request that was prepared for `model` and may grow to `length` tokens."""
+        usable = [link for link in self.links.values() if link.can_take(model, length) and link not in refused]
+        if len(usable) < 2:
+            return usable[0] if usable else None
+        if self._settings.routing_policy == "round-robin":
+            return usable[next(self._turns) % len(usable)]
+        return usable[choose([link.candidate() for link in usable], blocks())]
+
+    async def statuses(self) -> list[ShardStatus]:
+        # A link that is closed meanwhile cancels its call.
+        answers = await asyncio.gather(*(link.status() for link in self.links.values()), return_exceptions=True)
+        unresolved = [ShardStatus(address=name, failure=why) for name, why in self._discovery.unresolved.items()]
+        return [answer for answer in answers if isinstance(answer, ShardStatus)] + unresolved
 
     def unavailable(self) -> ShoalError:
-        reasons = "; ".join(f"{link.address}: {link.problem or 'its model has changed'}" for link in self.links)
+        problems = dict.fromkeys(self.links or self._settings.shard, "it cannot take this request") | self.left_out
+        reasons = "; ".join(f"{address}: {problem}" for address, problem in problems.items())
         return ShoalError(grpc.StatusCode.UNAVAILABLE, f"No shard is serving. {reasons}")
 
-    async def _admit(self, offer: ShardModel) -> ServedModel:
-        """The first shard to arrive decides the model, for as long as any shard serves it."""
+    def _follow_targets(self, group: asyncio.TaskGroup, tasks: dict[str, asyncio.Task[None]]) -> None:
+        for address, target in self._targets.items():
+            if address not in self.links:
+                link = self.links[address] = ShardLink(
+                    address, target.host_name, self._security, self._settings.shard_timeout, self._admit, self._notify
+                )
+                tasks[address] = group.create_task(link.run())
+        for address, link in list(self.links.items()):
+            link.set_listed(address in self._targets)
+            if address not in self._targets and not link.open_requests:
+                del self.links[address]
+                tasks.pop(address).cancel()
+
+    def _notify(self) -> None:
+        for event in self.changed, *self.waiting:
+            event.set()
+
+    async def _admit(self, link: ShardLink, offer: ShardModel) -> ServedModel:
+        """The first shard to arrive decides the model, for as long as a shard serves it or a stream waits for it."""
         async with self._admitting:
             offered = await asyncio.to_thread(fingerprint, offer)
-            in_use = any(link.model for link in self.links)
+            admitted = [other for other in self.links.values() if other.model]
             if self._model and self._model.fingerprint == offered:
-                if not in_use:  # It may have been restarted with other limits.
-                    self._model = replace(self._model, info=offer.info)
-            elif self._model and in_use:
+                # New requests must fit every shard, and one may have been restarted with other limits.
+                shortest = min((each.info for each in (link, *admitted)), key=lambda info: info.context_length)
+                self._model = replace(self._model, info=shortest)
+            elif self._model and (admitted or self.waiting):
                 problem = f"its model {offer.info.name} differs in name or files from {self._model.info.name}"
-                if offered not in self._turned_away:
-                    self._turned_away.add(offered)
-                    logger.warning("A shard is left out: %s", problem)
                 raise ShoalError(grpc.StatusCode.FAILED_PRECONDITION, problem)
             else:
                 self._model = await ServedModel.load(offer, self._loader)
+            if self._is_given(link):
+                self._discovery.note_pod(link.address, offer.pod_addresses, offer.pod_index)
+                self._rediscover.set()
+            for other in admitted:
+                if other.name == link.name and self._is_given(other):
+                    raise ShoalError(grpc.StatusCode.FAILED_PRECONDITION, f"it is the same shard as {other.address}")
             return self._model
+
+    def _is_given(self, link: ShardLink) -> bool:
+        return link.address in self._targets and self._targets[link.address].is_given

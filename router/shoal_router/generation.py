@@ -1,34 +1,61 @@
 """One request, from its first submission to its last response.
 
 A generation outlives its stay on a shard. Whenever it is on none and its client wants more, it submits what remains,
-output so far included. That is how it starts, and how it resumes after a pause for a client that fell behind.
+output so far included. That is how it starts, how it moves on from a shard that refuses it or is lost, and how it
+resumes after a pause for a client that fell behind.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+import logging
+import time
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 import grpc
 
+from shoal.blocks import block_hashes
 from shoal.client import ShoalError
 from shoal.v1.common_pb2 import FinishReason
 from shoal.v1.inference_pb2 import GenerateResponse
 from shoal.v1.shard_pb2 import TokenScore
+from shoal_router.fleet import Fleet
 from shoal_router.link import ShardLink
+from shoal_router.model import ServedModel
 from shoal_router.output import Output
 from shoal_router.pacer import Pacer
+from shoal_router.settings import RouterSettings
+from shoal_router.tally import FAILOVERS, FIRST_TOKEN, INTER_TOKEN, OUTPUT_TOKENS, PAUSES, Tally
 
-FULL_QUEUE_RETRY_S = 0.25
+logger = logging.getLogger(__name__)
+
+REFUSED_RETRY_S = 0.25
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all the generations of a router share."""
+
+    fleet: Fleet
+    pacer: Pacer
+    tally: Tally
+    settings: RouterSettings
 
 
 class Generation:
-    def __init__(self, output: Output, pick_shard: Callable[[], ShardLink], pacer: Pacer, max_lag_tokens: int) -> None:
-        self._output = output
-        self._pick_shard = pick_shard
-        self._pacer = pacer
-        self._max_lag_tokens = max_lag_tokens
+    def __init__(self, output: Output, model: ServedModel, around: Surroundings, arrived_s: float) -> None:
+        self._output, self._model, self._around = output, model, around
+        self._max_lag_tokens = around.settings.max_lag_tokens
+        self._last_sent_s = arrived_s
+        self.shard_address = ""  # The latest.
         self._place: tuple[ShardLink, int] | None = None  # The shard, and this request's id on its stream.
         self._error: ShoalError | None = None
         self._news = asyncio.Event()
+        self._refusals: dict[ShardLink, ShoalError] = {}  # In the present search for a shard.
+        self._give_up_s: float | None = None  # When that search ends.
+        self._was_taken = False
+        self._deaths: set[str] = set()
 
     async def responses(self) -> AsyncGenerator[GenerateResponse, None]:
         """Closing this, or cancelling the task that reads it, cancels the request on its shard."""
@@ -36,28 +63,26 @@ class Generation:
         try:
             while not output.finish_reason:
                 if output.unsent_tokens:
-                    yield output.take()
+                    yield self._take()
                 elif self._error:
-                    await self._raise_or_wait(self._error)
-                elif self._place is None:
-                    link = self._pick_shard()
-                    self._place = link, link.submit(output.remainder(), self)
+                    raise self._error
+                elif self._place is None and not self._submit():
+                    await self._wait_for_a_shard()
                 if self._place:
                     # Even with tokens at hand: the pacer decides when they go out.
                     await self._news.wait()
                     self._news.clear()
-            yield output.take()
+            yield self._take()
         finally:
             self._leave_shard()
 
-    async def _raise_or_wait(self, error: ShoalError) -> None:
-        # A full queue turns new requests away, but must not cut off one that was only paused.
-        if error.code is not grpc.StatusCode.RESOURCE_EXHAUSTED or not self._output.token_ids:
-            raise error
-        self._error = None
-        await asyncio.sleep(FULL_QUEUE_RETRY_S)
+    def fail(self, error: ShoalError) -> None:
+        self._error = error
+        self._leave_shard()
 
     def on_start(self, cached_tokens: int) -> None:
+        self._was_taken, self._give_up_s = True, None
+        self._refusals.clear()
         if not self._output.token_ids:  # A resumed request finds its own prompt in the cache.
             self._output.cached_tokens = cached_tokens
 
@@ -67,23 +92,90 @@ class Generation:
     def on_score(self, score: TokenScore) -> None:
         self._output.add_score(score)
 
+    def on_drafts(self, accepted: bool, rejected: int) -> None:
+        self._output.accepted_drafts += accepted
+        self._output.rejected_drafts += rejected
+
     def on_token(self, token_id: int) -> None:
         output = self._output
         output.add_token(token_id)
-        if output.finish_reason or output.unsent_tokens >= self._max_lag_tokens:
+        if output.finish_reason:
             self._leave_shard()
-        elif len(output.token_ids) == 1:
-            self._news.set()  # The first token waits for nothing.
+        elif output.unsent_tokens >= self._max_lag_tokens:
+            self._around.tally.add(PAUSES)
+            self._leave_shard()
         elif output.unsent_tokens == 1:
-            self._pacer.wake(self._news)
+            if len(output.token_ids) == 1:
+                self._news.set()  # The first token waits for nothing.
+            else:
+                self._around.pacer.wake(self._news)
 
     def on_finish(self, reason: FinishReason.ValueType) -> None:
         self._output.finish(reason)
         self._leave_shard()
 
-    def on_error(self, error: ShoalError) -> None:
-        self._error = error
+    def on_refusal(self, error: ShoalError) -> None:
+        if self._place and error.code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE):
+            self._refusals[self._place[0]] = error
+            self._leave_shard()
+        else:
+            self.fail(error)
+
+    def on_lost(self, problem: str, death: str | None) -> None:
+        self._was_taken = True
+        self._refusals.clear()
+        if death:
+            self._deaths.add(death)
+        if len(self._deaths) >= self._around.settings.max_shard_deaths:
+            blame = f"This request was on {len(self._deaths)} shards when they died, so it is not sent to another"
+            self.fail(ShoalError(grpc.StatusCode.ABORTED, f"{blame}. {problem}"))
+            return
+        request_id, tokens = self._output.request.request_id, len(self._output.token_ids)
+        fields = {"request_id": request_id, "shard": self.shard_address}
+        logger.info(
+            "Request %s leaves %s after %d tokens", request_id, self.shard_address, tokens, extra={"fields": fields}
+        )
+        self._around.tally.add(FAILOVERS)
         self._leave_shard()
+
+    def _take(self) -> GenerateResponse:
+        tally, tokens, now_s = self._around.tally, self._output.unsent_tokens, time.monotonic()
+        if tokens == len(self._output.token_ids):
+            tally.observe(FIRST_TOKEN, now_s - self._last_sent_s)
+        elif tokens:
+            tally.observe(INTER_TOKEN, (now_s - self._last_sent_s) / tokens, times=tokens)
+        tally.add(OUTPUT_TOKENS, tokens)
+        self._last_sent_s = now_s
+        return self._output.take()
+
+    def _submit(self) -> bool:
+        request = self._output.request
+        length = len(request.prompt_ids) + request.sampling.max_new_tokens
+        link = self._around.fleet.pick(self._model, length, partial(block_hashes, request.prompt_ids), self._refusals)
+        if link:
+            self._place, self.shard_address = (link, link.submit(self._output.remainder(), self)), link.address
+        return link is not None
+
+    async def _wait_for_a_shard(self) -> None:
+        fleet, timeout_s = self._around.fleet, self._around.settings.failover_timeout
+        full = [error for error in self._refusals.values() if error.code is grpc.StatusCode.RESOURCE_EXHAUSTED]
+        # Full queues turn new requests away, but must not cut off one that has begun.
+        if full and not self._was_taken:
+            raise full[0]
+        if self._give_up_s is None:
+            self._give_up_s = time.monotonic() + timeout_s
+        if (left_s := self._give_up_s - time.monotonic()) <= 0:
+            cause = full[0] if full else fleet.unavailable()
+            raise ShoalError(cause.code, f"No shard took this request over within {timeout_s:g} s. {cause.message}")
+        self._news.clear()
+        fleet.waiting.add(self._news)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(left_s, REFUSED_RETRY_S) if self._refusals else left_s):
+                    await self._news.wait()
+        finally:
+            fleet.waiting.remove(self._news)
+        self._refusals.clear()
 
     def _leave_shard(self) -> None:
         if self._place:

@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from shoal.client import ShoalError
+from shoal.client import REQUEST_ID_HEADER, ShoalError
 from shoal.limits import InvalidRequest
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.inference_pb2_grpc import InferenceServiceServicer
+from shoal_router.request import request_id_from
 from shoal_router.router import Router
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -24,9 +25,13 @@ class InferenceService(InferenceServiceServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Writing, unlike yielding, keeps the wait inside the block, so a cancel or a deadline unwinds it at once.
-        async with _as_status(context), self._router.generate(request) as responses:
-            async for response in responses:
-                await context.write(response)
+        async with _as_status(context):
+            chosen = next((value for key, value in context.invocation_metadata() or () if key == REQUEST_ID_HEADER), "")
+            request_id = request_id_from(str(chosen))
+            context.set_trailing_metadata(((REQUEST_ID_HEADER, request_id),))
+            async with self._router.generate(request, request_id) as responses:
+                async for response in responses:
+                    await context.write(response)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _as_status(context):

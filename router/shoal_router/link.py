@@ -3,62 +3,111 @@
 import asyncio
 import itertools
 import logging
+import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Protocol
+from dataclasses import replace
+from typing import Protocol, TypeAlias
 
 import grpc
 
+from shoal.blocks import BLOCK_TOKENS
 from shoal.client import ShoalError
-from shoal.transport import CHANNEL_OPTIONS
+from shoal.security import ClusterSecurity, bearer
+from shoal.transport import SHUTTING_DOWN, open_async_channel
 from shoal.v1 import shard_pb2 as pb
-from shoal.v1.common_pb2 import SHARD_STATE_DRAINING, FinishReason, ShardLoad, ShardStatus
+from shoal.v1.common_pb2 import SHARD_STATE_DRAINING, FinishReason, ModelInfo, ShardLoad, ShardStatus
 from shoal.v1.shard_pb2_grpc import ShardServiceStub
+from shoal_router.choice import Candidate
 from shoal_router.model import ServedModel
 
 logger = logging.getLogger(__name__)
 
 RETRY_S = 0.2
+TURNED_AWAY_RETRY_S = 3.0  # Each attempt fetches the tokenizer.
 STATUS_INTERVAL_S = 0.5
 STATUS_TIMEOUT_S = 2.0
 HANDSHAKE_TIMEOUT_S = 60.0
+PING_INTERVAL_MS = 1000
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+_MISCONFIGURED = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED
+
+Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.RouterMessage, pb.ShardMessage]"
 
 
 class Receiver(Protocol):
-    """Gets what a shard says about one request. Nothing follows `on_finish`, `on_error` or a cancel."""
+    """Gets what a shard says about one request. Nothing follows `on_finish`, `on_refusal`, `on_lost` or a cancel."""
 
     def on_start(self, cached_tokens: int) -> None: ...
     def on_prompt_score(self, score: pb.TokenScore) -> None: ...
     def on_score(self, score: pb.TokenScore) -> None: ...
     def on_token(self, token_id: int) -> None: ...
+    def on_drafts(self, accepted: bool, rejected: int) -> None:
+        """Comes just before the token that it is about."""
+
     def on_finish(self, reason: FinishReason.ValueType) -> None: ...
-    def on_error(self, error: ShoalError) -> None: ...
+    def on_refusal(self, error: ShoalError) -> None: ...
+    def on_lost(self, problem: str, death: str | None) -> None:
+        """`death` is the same for all the shards of a pod that die together, and None for one that drained."""
 
 
 class ShardLink:
     def __init__(
-        self, address: str, admit: Callable[[pb.ShardModel], Awaitable[ServedModel]], on_change: Callable[[], None]
+        self,
+        address: str,
+        host_name: str,
+        security: ClusterSecurity,
+        silence_timeout_s: float,
+        admit: Callable[["ShardLink", pb.ShardModel], Awaitable[ServedModel]],
+        on_change: Callable[[], None],
     ) -> None:
         """`admit` judges the shard's model, and raises ShoalError to turn it away. `on_change` follows `problem`."""
         self.address = address
+        self.name = address  # The same whatever address it was reached at, once it has said who it is.
+        self.info = ModelInfo()
         self.model: ServedModel | None = None  # Set while the shard is admitted.
         self.problem: str | None = "it has not answered yet"  # None while it takes requests.
-        self._admit = admit
-        self._on_change = on_change
-        self._channel = grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self.last_status = ShardStatus(address=address)
+        self._admit, self._on_change = admit, on_change
+        self._silence_timeout_s = silence_timeout_s
+        self._metadata = bearer(security.cluster_token)
+        tls = security.tls and replace(security.tls, server_name=security.tls.server_name or host_name)
+        timeout_ms = int(silence_timeout_s * 1000)
+        # Pings close a connection to a stopped or cut-off process. The last option bounds an attempt to connect.
+        options = [("grpc.keepalive_time_ms", PING_INTERVAL_MS), ("grpc.min_reconnect_backoff_ms", timeout_ms)]
+        options += [("grpc.keepalive_timeout_ms", timeout_ms), ("grpc.http2.ping_timeout_ms", timeout_ms)]
+        self._channel = open_async_channel(address, tls, options)
         self._stub = ShardServiceStub(self._channel)
         self._ids = itertools.count(1)
         self._receivers: dict[int, Receiver] = {}
-        self._requests_of_others = 0
         self._outbox = pb.RouterMessage()
         self._has_mail = asyncio.Event()
         self._cancelled: set[int] = set()
+        self._listed = True
+        self._launch = ""
+        self._draining = False
+        self._heard = False  # Since the last poll began.
+        self._cached: set[int] = set()
+        self._requests_of_others = 0
+        self._pool_tokens = 0
 
     @property
-    def load(self) -> int:
-        """Requests on the shard: this router's as of now, and other routers' as of the last report."""
-        return len(self._receivers) + self._requests_of_others
+    def open_requests(self) -> int:
+        return len(self._receivers)
+
+    def can_take(self, model: ServedModel, length: int) -> bool:
+        is_same = self.model is not None and self.model.fingerprint == model.fingerprint
+        return self.problem is None and is_same and length <= self.info.context_length
+
+    def candidate(self) -> Candidate:
+        # This router's requests count as of now, and other routers' as of the last report.
+        requests = len(self._receivers) + self._requests_of_others
+        return Candidate(self.name, requests, self._cached, self._pool_tokens // BLOCK_TOKENS)
+
+    def set_listed(self, listed: bool) -> None:
+        """A shard that is no longer listed keeps the requests that it has, and gets no more."""
+        self._listed = listed
+        self._review()
 
     def submit(self, request: pb.ShardRequest, receiver: Receiver) -> int:
         """Returns the id to cancel it by."""
@@ -74,9 +123,9 @@ class ShardLink:
             self._cancelled.add(stream_id)
             self._has_mail.set()
 
-    async def status(self) -> ShardStatus:
+    async def status(self, timeout_s: float = STATUS_TIMEOUT_S) -> ShardStatus:
         try:
-            status = await self._stub.GetStatus(pb.GetShardStatusRequest(), timeout=STATUS_TIMEOUT_S)
+            status = await self._stub.GetStatus(pb.GetShardStatusRequest(), timeout=timeout_s, metadata=self._metadata)
         except grpc.aio.AioRpcError as error:
             status = ShardStatus(failure=error.details() or error.code().name)
         status.address = self.address
@@ -88,41 +137,59 @@ class ShardLink:
             while True:
                 try:
                     await self._connect_and_read()
-                    self._drop("it closed the stream")
+                    failure = ShoalError(grpc.StatusCode.UNAVAILABLE, SHUTTING_DOWN)
                 except grpc.aio.AioRpcError as error:
-                    self._drop(error.details() or error.code().name)
+                    failure = ShoalError(error.code(), error.details() or error.code().name)
                 except ShoalError as error:
-                    self._drop(error.message)
+                    failure = error
                 except Exception as error:
                     # Whatever one shard sends, the router and its other shards carry on.
                     logger.exception("The link to shard %s failed", self.address)
-                    self._drop(f"the router could not handle its answer: {error!r}")
-                await asyncio.sleep(RETRY_S)
+                    failure = ShoalError(grpc.StatusCode.INTERNAL, f"the router could not handle its answer: {error!r}")
+                self._drop(failure)
+                await asyncio.sleep(TURNED_AWAY_RETRY_S if failure.code in _MISCONFIGURED else RETRY_S)
         finally:
             await self._channel.close()
 
     async def _connect_and_read(self) -> None:
         # The stream is opened first: if the shard is replaced while its model is being read, the stream says so.
-        call = self._stub.Generate()
-        chores: list[asyncio.Task[None]] = []
+        call = self._stub.Generate(metadata=self._metadata)
+        tasks: list[asyncio.Task[None]] = []
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-                message = await call.read()
-                offer = await self._stub.GetModel(pb.GetModelRequest())
-            self.model = await self._admit(offer)
-            chores = [asyncio.create_task(self._write(call)), asyncio.create_task(self._watch_status())]
-            self._set_problem(None)
-            while isinstance(message, pb.ShardMessage):
-                self._deliver(message)
-                message = await call.read()
+                first = await call.read()
+                offer = await self._stub.GetModel(pb.GetModelRequest(), metadata=self._metadata)
+            self._identify(offer)
+            self.model = await self._admit(self, offer)
+            del offer  # It holds the tokenizer's files.
+            self._outbox.watch_cache = True
+            self._has_mail.set()
+            self._review()
+            tasks = list(map(asyncio.create_task, (self._read(call, first), self._poll(), self._write(call))))
+            ended, _ = await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.gather(*ended)
         except TimeoutError:
             raise ShoalError(grpc.StatusCode.UNAVAILABLE, f"no answer in {HANDSHAKE_TIMEOUT_S:.0f} s") from None
         finally:
+            for task in tasks:
+                task.cancel()
             call.cancel()
-            for chore in chores:
-                chore.cancel()
 
-    async def _write(self, call: "grpc.aio.StreamStreamCall[pb.RouterMessage, pb.ShardMessage]") -> None:
+    def _identify(self, offer: pb.ShardModel) -> None:
+        self.info = ModelInfo()
+        self.info.CopyFrom(offer.info)  # A reference would keep the whole offer in memory.
+        self._launch = offer.launch_id or uuid.uuid4().hex
+        # Replicas that were launched together differ only in their ports.
+        place = offer.pod_index if offer.pod_addresses else self.address.rpartition(":")[2]
+        self.name = f"{offer.launch_id}/{place}" if offer.launch_id else self.address
+
+    async def _read(self, call: Call, message: object) -> None:
+        while isinstance(message, pb.ShardMessage):
+            self._heard = True
+            self._deliver(message)
+            message = await call.read()
+
+    async def _write(self, call: Call) -> None:
         # The reader meets the same failure, with the shard's reason for it.
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             while True:
@@ -131,19 +198,28 @@ class ShardLink:
                 message, self._outbox = self._outbox, pb.RouterMessage()
                 message.cancel.extend(self._cancelled)
                 self._cancelled.clear()
-                if message.submit or message.cancel:
+                if message.submit or message.cancel or message.watch_cache:
                     await call.write(message)
 
-    async def _watch_status(self) -> None:
-        # A stream that carries none of this router's requests says nothing of draining, or of other routers' load.
-        while True:
+    async def _poll(self) -> None:
+        """Raises once the shard has gone silent. Its supervisor answers during the longest step."""
+        # Two polls must fail, so that a stall of the router itself is not taken for one of the shard.
+        missed = 0
+        while missed < 2:
+            self._heard = False
+            status = await self.status(self._silence_timeout_s / 2)
+            missed = 0 if status.state or self._heard else missed + 1
+            if status.state:
+                self.last_status = status
+                self._note_load(status.load)
+                self._draining = status.state == SHARD_STATE_DRAINING
+                self._review()
             await asyncio.sleep(STATUS_INTERVAL_S)
-            status = await self.status()
-            self._note_load(status.load)
-            if status.state == SHARD_STATE_DRAINING:
-                self._set_problem("it is draining")
+        raise ShoalError(grpc.StatusCode.UNAVAILABLE, f"it has not answered for {self._silence_timeout_s:g} s")
 
     def _deliver(self, message: pb.ShardMessage) -> None:
+        self._cached.update(message.cache.added)
+        self._cached.difference_update(message.cache.evicted)
         # An id without a receiver was cancelled while this message was under way.
         find = self._receivers.get
         for start in message.starts:
@@ -155,9 +231,7 @@ class ShardLink:
         for score in message.scores:
             if receiver := find(score.id):
                 receiver.on_score(score)
-        for stream_id, token_id in zip(message.ids, message.token_ids, strict=True):
-            if receiver := find(stream_id):
-                receiver.on_token(token_id)
+        self._deliver_tokens(message)
         for finish in message.finishes:
             self._cancelled.discard(finish.id)
             if receiver := self._receivers.pop(finish.id, None):
@@ -165,22 +239,43 @@ class ShardLink:
                     receiver.on_finish(finish.reason)
                 else:
                     code = _CODES.get(finish.error_code) if finish.error_code else None
-                    receiver.on_error(ShoalError(code or grpc.StatusCode.INTERNAL, finish.error_message))
+                    receiver.on_refusal(ShoalError(code or grpc.StatusCode.INTERNAL, finish.error_message))
         self._note_load(message.load)
+
+    def _deliver_tokens(self, message: pb.ShardMessage) -> None:
+        # Slicing a repeated field is about twice as fast as iterating over it.
+        find, tokens = self._receivers.get, zip(message.ids[:], message.token_ids[:], strict=True)
+        if not message.accepted_drafts:
+            for stream_id, token_id in tokens:
+                if receiver := find(stream_id):
+                    receiver.on_token(token_id)
+            return
+        drafts = message.accepted_drafts[:], message.rejected_drafts[:]
+        for (stream_id, token_id), accepted, rejected in zip(tokens, *drafts, strict=True):
+            if receiver := find(stream_id):
+                receiver.on_drafts(accepted, rejected)
+                receiver.on_token(token_id)
 
     def _note_load(self, load: ShardLoad) -> None:
         self._requests_of_others = max(0, load.running_requests + load.queued_requests - len(self._receivers))
+        self._pool_tokens = load.total_pages * load.page_size
 
-    def _drop(self, problem: str) -> None:
+    def _review(self) -> None:
+        if self.model:
+            self._set_problem("it is draining" if self._draining else None if self._listed else "it is not listed now")
+
+    def _drop(self, failure: ShoalError) -> None:
+        death = None if self._draining or failure.message == SHUTTING_DOWN else self._launch
         receivers, self._receivers = self._receivers, {}
         self._outbox.Clear()
         self._cancelled.clear()
-        self.model = None
-        self._set_problem(problem)
+        self._cached.clear()
+        self.model, self._draining, self.last_status = None, False, ShardStatus(address=self.address)
+        self._set_problem(failure.message, is_notable=failure.code in _MISCONFIGURED)
         for receiver in receivers.values():
-            receiver.on_error(ShoalError(grpc.StatusCode.UNAVAILABLE, f"Shard {self.address} was lost: {problem}"))
+            receiver.on_lost(f"Shard {self.address} was lost: {failure.message}", death)
 
-    def _set_problem(self, problem: str | None) -> None:
+    def _set_problem(self, problem: str | None, is_notable: bool = False) -> None:
         before, self.problem = self.problem, problem
         if problem == before:
             return
@@ -188,6 +283,6 @@ class ShardLink:
             logger.info("Shard %s is serving", self.address)
         else:
             # Waiting for a shard to start is ordinary, and its reasons change from one attempt to the next.
-            level = logging.WARNING if before is None else logging.DEBUG
+            level = logging.WARNING if before is None or is_notable else logging.DEBUG
             logger.log(level, "Shard %s is not serving: %s", self.address, problem)
         self._on_change()

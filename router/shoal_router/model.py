@@ -26,7 +26,9 @@ class ServedModel:
 
     @classmethod
     async def load(cls, offer: ShardModel, loader: TokenizerLoader) -> Self:
-        known = offer.info, fingerprint(offer), _default_sampling(offer.files.get("generation_config.json", b"{}"))
+        info = ModelInfo()
+        info.CopyFrom(offer.info)  # A reference would keep the whole offer in memory.
+        known = info, fingerprint(offer), _default_sampling(offer.files.get("generation_config.json", b"{}"))
         try:
             return cls(*known, await loader.load(dict(offer.files), offer.info.model_path))
         except TokenizerError as error:

@@ -16,7 +16,7 @@ from shoal_router.text.tokenizer import Tokenizer
 
 class Output:
     def __init__(self, prepared: Prepared, tokenizer: Tokenizer | None) -> None:
-        self._request = request = prepared.shard_request
+        self.request = request = prepared.shard_request
         self._tokenizer = tokenizer
         self._detokenizer = tokenizer and Detokenizer(tokenizer, after=() if prepared.is_chat else request.prompt_ids)
         self._stop_strings = StopStrings(prepared.stop) if prepared.stop else None
@@ -27,7 +27,7 @@ class Output:
 
         self.token_ids: list[int] = []
         self.unsent_tokens = 0
-        self.cached_tokens = 0
+        self.cached_tokens = self.accepted_drafts = self.rejected_drafts = 0
         self.finish_reason = FINISH_REASON_UNSPECIFIED
         self._scores: deque[TokenScore] = deque()
         self._unsent_text = ""
@@ -38,7 +38,7 @@ class Output:
         """What a shard needs to produce the rest of this output. Scores still waiting for a token are dropped."""
         self._scores.clear()
         request = ShardRequest(output_ids=self.token_ids)
-        request.MergeFrom(self._request)
+        request.MergeFrom(self.request)
         if self.token_ids:
             request.sampling.prompt_logprobs = False
         else:
@@ -46,7 +46,7 @@ class Output:
         return request
 
     def add_prompt_score(self, score: TokenScore) -> None:
-        token_id = self._request.prompt_ids[len(self._prompt_logprobs) + 1]
+        token_id = self.request.prompt_ids[len(self._prompt_logprobs) + 1]
         self._prompt_logprobs.append(self._scored(token_id, score))
 
     def add_score(self, score: TokenScore) -> None:
@@ -84,10 +84,12 @@ class Output:
             self._unsent_logprobs, self._prompt_logprobs = [], []
         if self.finish_reason:
             response.finish_reason = self.finish_reason
-            response.request_id = self._request.request_id
-            response.usage.prompt_tokens = len(self._request.prompt_ids)
+            response.request_id = self.request.request_id
+            response.usage.prompt_tokens = len(self.request.prompt_ids)
             response.usage.completion_tokens = len(self.token_ids)
             response.usage.cached_tokens = self.cached_tokens
+            response.usage.accepted_drafts = self.accepted_drafts
+            response.usage.rejected_drafts = self.rejected_drafts
         return response
 
     def _add_text(self, text: str) -> None:

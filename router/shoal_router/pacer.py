@@ -1,42 +1,53 @@
 """Keeps writing to clients from crowding out reading from shards.
 
 A message to a client costs about as much as a hundred tokens in a shard's message do. If every step woke every stream,
-a busy router would read one step per round of writes and fall ever further behind its shards. So each round is timed
-and followed by a pause in proportion, during which tokens merge. With few streams the pause is too short to happen.
+a busy router would read one step per round of writes and fall ever further behind its shards. So streams take turns, a
+few in each round, and each round is timed and followed by a pause in proportion, during which tokens merge. A new
+request waits for one short round at most. With few streams the pause is too short to happen.
 """
 
 import asyncio
 import time
+from collections import deque
 
+STREAMS_PER_ROUND = 16
 # A round only starts the writes. Completing them takes about as long again, and the rest is for reading.
-PAUSE_PER_ROUND = 2.0
+PAUSE_PER_ROUND = 3.0
 MIN_PAUSE_S = 0.001
-MAX_PAUSE_S = 0.1
+MAX_PAUSE_S = 0.02
 
 
 class Pacer:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._due: list[asyncio.Event] = []
+        self._due: deque[asyncio.Event] = deque()
+        self._is_planned = False
         self._next_round_s = 0.0
 
     def wake(self, event: asyncio.Event) -> None:
-        """Sets `event` in the next round."""
-        if not self._due:
-            pause_s = self._next_round_s - time.monotonic()
-            if pause_s < MIN_PAUSE_S:
-                self._loop.call_soon(self._round)
-            else:
-                self._loop.call_later(pause_s, self._round)
+        """Sets `event` when its turn comes."""
         self._due.append(event)
+        if not self._is_planned:
+            self._plan()
+
+    def _plan(self) -> None:
+        self._is_planned = True
+        pause_s = self._next_round_s - time.monotonic()
+        if pause_s < MIN_PAUSE_S:
+            self._loop.call_soon(self._round)
+        else:
+            self._loop.call_later(pause_s, self._round)
 
     def _round(self) -> None:
-        due, self._due = self._due, []
-        for event in due:
-            event.set()
+        for _ in range(min(len(self._due), STREAMS_PER_ROUND)):
+            self._due.popleft().set()
         # Callbacks run in order, so this one follows all the tasks that were just woken.
-        self._loop.call_soon(self._end_round, time.monotonic())
+        self._loop.call_soon(self._end_round, time.thread_time())
 
-    def _end_round(self, started_s: float) -> None:
-        pause_s = PAUSE_PER_ROUND * (time.monotonic() - started_s)
-        self._next_round_s = time.monotonic() + min(pause_s, MAX_PAUSE_S)
+    def _end_round(self, started_cpu_s: float) -> None:
+        pause_s = min(PAUSE_PER_ROUND * (time.thread_time() - started_cpu_s), MAX_PAUSE_S)
+        # A pause that was too short for a timer is still owed.
+        self._next_round_s = max(self._next_round_s, time.monotonic()) + pause_s
+        self._is_planned = False
+        if self._due:
+            self._plan()

@@ -1,21 +1,29 @@
 """Turns a public request into one that a shard can run: token ids, and sampling with nothing left out."""
 
 import asyncio
+import re
 import secrets
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.limits import InvalidRequest, check_range, check_request
+from shoal.client import REQUEST_ID_HEADER
+from shoal.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS, InvalidRequest, check_range, check_request
 from shoal.v1.inference_pb2 import GenerateRequest, Sampling, TokenizeRequest
 from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
 from shoal_router.model import ServedModel
 
+MAX_REQUEST_BYTES = 32 * 2**20
+MAX_MESSAGES = 8192
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARACTERS = 1024
 # Tokenizing takes far more memory than the text does, so what cannot possibly fit is refused before it.
 MAX_CHARACTERS_PER_TOKEN = 32
 ALWAYS_ALLOWED_CHARACTERS = 2**20
+# Less text than this is tokenized sooner than a thread could take it over and hand it back.
+INLINE_CHARACTERS = 512
+
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 @dataclass(frozen=True)
@@ -28,16 +36,25 @@ class Prepared:
     is_chat: bool
 
 
-async def prepare(request: GenerateRequest, model: ServedModel) -> Prepared:
+def request_id_from(header: str | None, prefix: str = "") -> str:
+    """The id that the client chose, or a new one. It is safe to put in a log line or a header."""
+    if header and not _REQUEST_ID.fullmatch(header):
+        raise InvalidRequest(REQUEST_ID_HEADER, "must be at most 128 printable ASCII characters, without spaces")
+    return header or prefix + uuid.uuid4().hex
+
+
+async def prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> Prepared:
     """Raises InvalidRequest, naming a field of `request`."""
     given = {"prompt": request.HasField("prompt"), "messages": request.messages, "token_ids": request.token_ids}
     source = _only_one({field: bool(value) for field, value in given.items()})
+    _check_count("stop_token_ids", len(request.sampling.stop_token_ids), MAX_STOP_TOKEN_IDS)
+    _check_count("logit_bias", len(request.sampling.logit_bias), MAX_LOGIT_BIASES)
     stop = _stop_strings(request.sampling, model)
     prompt_ids: Sequence[int] = request.token_ids
     if source != "token_ids":
-        prompt_ids = await asyncio.to_thread(_encode, request, model)
+        prompt_ids = await _encode(request, model)
     shard_request = ShardRequest(
-        request_id=uuid.uuid4().hex,
+        request_id=request_id,
         prompt_ids=prompt_ids,
         sampling=_fill_sampling(request.sampling, model, len(prompt_ids)),
     )
@@ -50,7 +67,7 @@ async def prepare(request: GenerateRequest, model: ServedModel) -> Prepared:
 
 async def tokenize(request: TokenizeRequest, model: ServedModel) -> list[int]:
     _only_one({"prompt": request.HasField("prompt"), "messages": bool(request.messages)})
-    return await asyncio.to_thread(_encode, request, model)
+    return await _encode(request, model)
 
 
 def _only_one(inputs: dict[str, bool]) -> str:
@@ -62,12 +79,25 @@ def _only_one(inputs: dict[str, bool]) -> str:
     return given[0]
 
 
-def _encode(request: GenerateRequest | TokenizeRequest, model: ServedModel) -> list[int]:
+def _check_count(field: str, count: int, most: int) -> None:
+    if count > most:
+        raise InvalidRequest(field, f"has {count} entries, and the limit is {most}")
+
+
+async def _encode(request: GenerateRequest | TokenizeRequest, model: ServedModel) -> list[int]:
+    _check_count("messages", len(request.messages), MAX_MESSAGES)
+    if not request.messages and len(request.prompt) < INLINE_CHARACTERS:
+        return _encode_now(request, model)
+    return await asyncio.to_thread(_encode_now, request, model)
+
+
+def _encode_now(request: GenerateRequest | TokenizeRequest, model: ServedModel) -> list[int]:
     if not request.messages:
         return model.tokenizer_for("prompt").encode_prompt(_not_too_long("prompt", request.prompt, model))
     tokenizer = model.tokenizer_for("messages")
     if tokenizer.chat_template is None:
         raise InvalidRequest("messages", f"cannot be used: {model.info.name} has no chat template. Send a prompt")
+    _not_too_long("messages", "".join(message.content for message in request.messages), model)
     messages = []
     for index, message in enumerate(request.messages):
         if not message.role:
@@ -88,8 +118,7 @@ def _not_too_long(field: str, text: str, model: ServedModel) -> str:
 
 
 def _stop_strings(sampling: Sampling, model: ServedModel) -> tuple[str, ...]:
-    if len(sampling.stop) > MAX_STOP_STRINGS:
-        raise InvalidRequest("stop", f"has {len(sampling.stop)} entries, and the limit is {MAX_STOP_STRINGS}")
+    _check_count("stop", len(sampling.stop), MAX_STOP_STRINGS)
     stops = tuple(filter(None, sampling.stop))  # Some clients send "" for none.
     if stops:
         model.tokenizer_for("stop")

@@ -1,6 +1,8 @@
 """The request path that gRPC and HTTP share. Bad input raises InvalidRequest, and every other failure ShoalError."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 
@@ -10,23 +12,30 @@ from shoal import __version__
 from shoal.client import ShoalError
 from shoal.limits import InvalidRequest, check_token_ids
 from shoal.v1 import inference_pb2 as pb
+from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from shoal_router.fleet import Fleet
-from shoal_router.generation import Generation
+from shoal_router.generation import Generation, Surroundings
 from shoal_router.output import Output
 from shoal_router.pacer import Pacer
 from shoal_router.request import prepare, tokenize
+from shoal_router.settings import RouterSettings
+from shoal_router.tally import CACHED_TOKENS, OPEN_STREAMS, OUTCOMES, PROMPT_TOKENS, REQUESTS, Tally
 from shoal_router.text.detokenizer import detokenize
 
+logger = logging.getLogger(__name__)
+
 MAX_DETOKENIZE_TOKENS = 2**22
+FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
 
 
 class Router:
-    def __init__(self, fleet: Fleet, max_lag_tokens: int) -> None:
-        self.fleet = fleet
-        self._max_lag_tokens = max_lag_tokens
-        self._pacer = Pacer()
+    def __init__(self, fleet: Fleet, settings: RouterSettings, tally: Tally) -> None:
+        self.fleet, self.tally = fleet, tally
+        self._around = Surroundings(fleet, Pacer(), tally, settings)
+        self._max_streams = settings.max_streams
+        self._open_streams = 0  # With those that are still being tokenized.
         self._generations: set[Generation] = set()
-        self._generation_ended = asyncio.Event()
+        self._stream_ended = asyncio.Event()
         self._draining = False
 
     def check_serving(self) -> None:
@@ -36,19 +45,35 @@ class Router:
             raise self.fleet.unavailable()
 
     @asynccontextmanager
-    async def generate(self, request: pb.GenerateRequest) -> AsyncIterator[AsyncGenerator[pb.GenerateResponse, None]]:
+    async def generate(
+        self, request: pb.GenerateRequest, request_id: str
+    ) -> AsyncIterator[AsyncGenerator[pb.GenerateResponse, None]]:
         """Gives the stream of responses. Leaving the block, in whatever way, ends the work on the shard."""
-        model = self.fleet.model
-        output = Output(await prepare(request, model), model.tokenizer)
-        self.check_serving()
-        generation = Generation(output, lambda: self.fleet.pick(model), self._pacer, self._max_lag_tokens)
-        self._generations.add(generation)
+        arrived_s, output, generation, failure = time.monotonic(), None, None, None
+        self._open_streams += 1
+        self.tally.add(OPEN_STREAMS)
         try:
+            self.check_serving()
+            if self._open_streams > self._max_streams:
+                advice = "Try again later, or raise --max-streams or --workers"
+                problem = f"The router has {self._max_streams} streams open, which is its limit. {advice}"
+                raise ShoalError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
+            model = self.fleet.model
+            output = Output(await prepare(request, model, request_id), model.tokenizer)
+            generation = Generation(output, model, self._around, arrived_s)
+            self._generations.add(generation)
             async with aclosing(generation.responses()) as responses:
                 yield responses
+        except Exception as error:
+            failure = error
+            raise
         finally:
-            self._generations.remove(generation)
-            self._generation_ended.set()
+            self._generations.discard(generation)
+            self._open_streams -= 1
+            self.tally.add(OPEN_STREAMS, -1)
+            self._stream_ended.set()
+            shard = generation.shard_address if generation else ""
+            self._record(request_id, _outcome(output, failure), output, shard, time.monotonic() - arrived_s)
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         return pb.TokenizeResponse(token_ids=await tokenize(request, self.fleet.model))
@@ -72,16 +97,46 @@ class Router:
         )
 
     async def status(self) -> pb.GetStatusResponse:
-        shards = await asyncio.gather(*(link.status() for link in self.fleet.links))
-        return pb.GetStatusResponse(version=__version__, open_streams=len(self._generations), shards=shards)
+        shards = await self.fleet.statuses()
+        open_streams = int(self.tally.totals(OPEN_STREAMS)[0])
+        return pb.GetStatusResponse(
+            version=__version__, open_streams=open_streams, shards=shards, left_out=self.fleet.left_out
+        )
 
     async def drain(self, timeout_s: float) -> None:
         """Refuses new generations, waits for the open ones, and fails those that outlast the wait."""
         self._draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while self._generations:
-                    self._generation_ended.clear()
-                    await self._generation_ended.wait()
+                while self._open_streams:
+                    self._stream_ended.clear()
+                    await self._stream_ended.wait()
         for generation in self._generations:
-            generation.on_error(ShoalError(grpc.StatusCode.UNAVAILABLE, "The router shut down before the output ended"))
+            generation.fail(ShoalError(grpc.StatusCode.UNAVAILABLE, "The router shut down before the output ended"))
+
+    def _record(self, request_id: str, outcome: str, output: Output | None, shard: str, duration_s: float) -> None:
+        """Neither prompts nor refusals, which may quote them, are logged."""
+        prompt = cached = generated = 0
+        if output:
+            prompt, cached, generated = len(output.request.prompt_ids), output.cached_tokens, len(output.token_ids)
+        self.tally.add(REQUESTS, outcome=outcome)
+        if generated:
+            self.tally.add(PROMPT_TOKENS, prompt)
+            self.tally.add(CACHED_TOKENS, cached)
+        fields: dict[str, object] = {"request_id": request_id, "outcome": outcome, "shard": shard or "none"}
+        fields |= {"prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": generated}
+        fields["duration_s"] = round(duration_s, 3)
+        line = "Request %s ended: %s, shard %s, %d prompt tokens (%d cached), %d output tokens, %.3f s"
+        logger.info(line, *fields.values(), extra={"fields": fields})
+
+
+def _outcome(output: Output | None, failure: Exception | None) -> str:
+    match failure:
+        case InvalidRequest():
+            return "invalid_argument"
+        case ShoalError():
+            return name if (name := failure.code.name.lower()) in OUTCOMES else "error"
+        case None | ConnectionError():
+            return FINISH_REASONS.get(output.finish_reason, "cancelled") if output else "cancelled"
+        case _:
+            return "error"

@@ -1,8 +1,10 @@
 """Runs a router: its two listeners, its links to the shards, and its shutdown."""
 
 import asyncio
+import logging
+import resource
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 import grpc
@@ -10,14 +12,19 @@ from aiohttp import web
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from shoal.security import ClusterSecurity, interceptors
 from shoal.transport import SERVER_OPTIONS, bind, cannot_listen
 from shoal.v1 import inference_pb2
 from shoal.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from shoal_router.fleet import Fleet
 from shoal_router.grpc_service import InferenceService
-from shoal_router.http.app import make_app
+from shoal_router.http.app import ConnectionLog, make_app
+from shoal_router.request import MAX_REQUEST_BYTES
 from shoal_router.router import Router
 from shoal_router.settings import RouterSettings
+from shoal_router.tally import Tally
+
+logger = logging.getLogger(__name__)
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
 # After the drain, how long last responses get to reach their clients.
@@ -33,13 +40,20 @@ class Ready:
     has_tokenizer: bool
 
 
-async def serve(settings: RouterSettings, on_ready: Callable[[Ready], None], stop: asyncio.Event) -> None:
+async def serve(
+    settings: RouterSettings,
+    on_ready: Callable[[Ready], None],
+    stop: asyncio.Event,
+    cluster: ClusterSecurity,
+    tally: Tally,
+) -> None:
     """Serves until `stop` is set, then drains. `on_ready` is called once, when the first shard is usable.
 
     Both ports are open before any shard is, and OSError names the one that cannot be opened.
     """
-    fleet = Fleet(settings.shard)
-    router = Router(fleet, settings.max_lag_tokens)
+    _allow_many_connections()
+    fleet = Fleet(settings, cluster)
+    router = Router(fleet, settings, tally)
     health_service = health.aio.HealthServicer()
 
     async def report_health() -> None:
@@ -63,34 +77,58 @@ async def serve(settings: RouterSettings, on_ready: Callable[[Ready], None], sto
         async with asyncio.TaskGroup() as group:
             tasks = group.create_task(fleet.run()), group.create_task(follow_fleet(http_port, grpc_port))
             await stop.wait()
+            logger.info("The router is draining: open streams have %g s to finish", settings.drain_timeout)
             await health_service.enter_graceful_shutdown()
             await router.drain(settings.drain_timeout)
             for task in tasks:
                 task.cancel()
 
 
+def _allow_many_connections() -> None:
+    """Each HTTP stream holds a file descriptor, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 async def _listen_http(router: Router, settings: RouterSettings, listeners: AsyncExitStack) -> int:
     # Without handler_cancellation, a client that hangs up on an unstreamed request would go unnoticed.
     runner = web.AppRunner(
-        make_app(router), handler_cancellation=True, access_log=None, shutdown_timeout=CLOSE_TIMEOUT_S
+        make_app(router, settings.api_key),
+        logger=ConnectionLog(logger),
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=CLOSE_TIMEOUT_S,
     )
     await runner.setup()
     listeners.push_async_callback(runner.cleanup)
     try:
-        await web.TCPSite(runner, settings.host.strip("[]"), settings.port, backlog=HTTP_BACKLOG).start()
+        await web.TCPSite(
+            runner,
+            settings.host.strip("[]"),
+            settings.port,
+            backlog=HTTP_BACKLOG,
+            ssl_context=settings.tls.server_context() if settings.tls else None,
+            reuse_port=settings.workers > 1,
+        ).start()
     except OSError as error:
         raise cannot_listen(settings.host, settings.port, error) from None
     return int(runner.addresses[0][1])
 
 
 async def _listen_grpc(
-    router: Router, health_service: health_pb2_grpc.HealthServicer, settings: RouterSettings, listeners: AsyncExitStack
+    router: Router,
+    health_service: health_pb2_grpc.HealthServicer,
+    settings: RouterSettings,
+    listeners: AsyncExitStack,
 ) -> int:
-    server = grpc.aio.server(options=SERVER_OPTIONS)
+    shared = settings.workers > 1
+    options = dict(SERVER_OPTIONS) | {"grpc.so_reuseport": shared, "grpc.max_receive_message_length": MAX_REQUEST_BYTES}
+    server = grpc.aio.server(options=list(options.items()), interceptors=interceptors(settings.api_key, "API key"))
     add_InferenceServiceServicer_to_server(InferenceService(router), server)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
-    port = bind(server, settings.host, settings.grpc_port)
+    port = bind(server, settings.host, settings.grpc_port, settings.tls, shared=shared)
     await server.start()
     listeners.push_async_callback(server.stop, CLOSE_TIMEOUT_S)
     return port

@@ -1,17 +1,32 @@
 """What an operator can set on a router."""
 
-from dataclasses import dataclass
-from typing import Annotated
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from shoal.security import Tls, check_secret
 
 
 @dataclass(frozen=True)
 class RouterSettings:
-    shard: Annotated[tuple[str, ...], "A shard's address, as HOST:PORT; give it once for each shard"]
+    shard: Annotated[tuple[str, ...], "HOST:PORT of a shard, or of all that a DNS name resolves to; may be repeated"]
     host: Annotated[str, "The address that HTTP and gRPC listen on; 0.0.0.0 opens them to the network"] = "127.0.0.1"
     port: Annotated[int, "The HTTP port; 0 picks a free one"] = 30000
     grpc_port: Annotated[int, "The gRPC port; 0 picks a free one"] = 50051
     max_lag_tokens: Annotated[int, "How far a client may fall behind before its request is paused on the shard"] = 1024
     drain_timeout: Annotated[float, "How long open streams get to finish once the router is told to stop"] = 10.0
+    workers: Annotated[int, "Router processes, which share the two ports"] = 1
+    routing_policy: Annotated[
+        Literal["cache-aware", "round-robin"], "Choose shards by cached prefix and load, or in turn"
+    ] = "cache-aware"
+    max_streams: Annotated[int, "The most open generations on each worker; more are refused at once"] = 16384
+    shard_timeout: Annotated[float, "Seconds of silence after which a shard's streams move to another"] = 5.0
+    failover_timeout: Annotated[float, "Seconds that a stream waits for a shard when none is left"] = 120.0
+    max_shard_deaths: Annotated[int, "A request that has been on this many dying shards is failed"] = 3
+    api_key: Annotated[str | None, "The secret that clients need for all but health"] = field(default=None, repr=False)
+    tls_cert: Annotated[str | None, "A PEM certificate; with it, HTTP and gRPC use TLS"] = None
+    tls_key: Annotated[str | None, "The PEM key of --tls-cert"] = None
+    tls_client_ca: Annotated[str | None, "Require client certificates that this PEM authority signed"] = None
 
     def __post_init__(self) -> None:
         if not self.shard:
@@ -27,7 +42,19 @@ class RouterSettings:
                 raise ValueError(f"{flag} must be between 0 and 65535, got {number}")
         if self.port == self.grpc_port != 0:
             raise ValueError(f"--port and --grpc-port must differ, and both are {self.port}")
-        if self.max_lag_tokens < 1:
-            raise ValueError(f"--max-lag-tokens must be at least 1, got {self.max_lag_tokens}")
-        if not self.drain_timeout >= 0:
-            raise ValueError(f"--drain-timeout must be 0 or more, got {self.drain_timeout}")
+        lowest = {"drain_timeout": 0, "failover_timeout": 0, "shard_timeout": 0.1}
+        lowest |= dict.fromkeys(("max_lag_tokens", "workers", "max_streams", "max_shard_deaths"), 1)
+        for name, least in lowest.items():
+            if not least <= (value := getattr(self, name)) < math.inf:
+                raise ValueError(f"--{name.replace('_', '-')} must be finite and at least {least}, got {value}")
+        if self.shard_timeout > 3600:
+            raise ValueError(f"--shard-timeout must be at most 3600, got {self.shard_timeout}")
+        check_secret("--api-key", self.api_key)
+        if self.tls_client_ca and not self.tls_cert:
+            raise ValueError("--tls-client-ca needs --tls-cert and --tls-key")
+        if self.tls:
+            self.tls.check("--tls-cert", "--tls-key", "--tls-client-ca")
+
+    @property
+    def tls(self) -> Tls | None:
+        return Tls(self.tls_cert, self.tls_key, self.tls_client_ca) if self.tls_cert or self.tls_key else None

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -76,3 +77,26 @@ def test_without_a_server_it_fails_and_names_the_address(capsys):
 def test_the_client_commands_load_neither_torch_nor_transformers():
     code = "import sys, shoal_cli.bench.command, shoal_cli.chat, shoal_cli.status; print(*sys.modules)"
     assert not {"torch", "transformers"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+def test_watching_outlasts_a_change_and_ends_at_ctrl_c(capsys, monkeypatch):
+    router = ScriptedRouter()
+
+    def wait(seconds):
+        if router.status.shards:
+            raise KeyboardInterrupt
+        router.status.shards.append(SERVING)
+
+    monkeypatch.setattr("shoal_cli.status.time", Mock(sleep=wait))
+    with listening(router) as address:
+        assert run(Options(server=address, watch=True, json=True)) == 0
+    assert [len(json.loads(line)["shards"]) for line in capsys.readouterr().out.splitlines()] == [0, 1]
+
+
+def test_a_shard_that_the_router_leaves_out_is_explained_and_does_not_count(capsys):
+    router = ScriptedRouter()
+    router.status.shards.append(SERVING)
+    router.status.left_out[SERVING.address] = "its model differs"
+    with listening(router) as address:
+        assert run(Options(server=address)) == 1
+    assert "gets no requests: its model differs" in capsys.readouterr().out

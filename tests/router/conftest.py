@@ -24,7 +24,7 @@ def shared_pair(loop, reference):
     files["generation_config.json"] = b'\xef\xbb\xbf{"temperature": 0.5, "top_k": 20, "top_p": null}'
     with Harness(loop) as harness:
         shard = harness.shard(files=files, vocab_size=reference.get_vocab_size() + 8, cached_tokens=2)
-        yield shard, harness.router(shard)
+        yield shard, harness.router(shard, failover_timeout=0)
 
 
 @pytest.fixture

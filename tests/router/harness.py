@@ -11,10 +11,13 @@ from contextlib import ExitStack, closing
 import grpc
 import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from shoal import Client
+from shoal.security import ClusterSecurity
 from shoal_router.server import serve
 from shoal_router.settings import RouterSettings
+from shoal_router.tally import Tally
 from tests.support.fake_shard import FakeShard
 
 WAIT_S = 30
@@ -36,6 +39,23 @@ def tokens_of(responses):
     return [token_id for response in responses for token_id in response.token_ids]
 
 
+def open_stream(router, **sampling):
+    """A stream whose first response has been read."""
+    stream = router.client.generate(token_ids=[5], **sampling)
+    next(stream)
+    return stream
+
+
+def samples_of(page):
+    """Maps each sample's name and label values to its value."""
+    samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
+    return {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+
+
+def serving(settings, on_ready, stop, cluster=None):
+    return serve(settings, on_ready, stop, cluster or ClusterSecurity(), Tally())
+
+
 def text_of(responses):
     return "".join(response.text for response in responses)
 
@@ -48,20 +68,20 @@ class Harness(ExitStack):
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(WAIT_S)
 
-    def shard(self, port=0, **options):
+    def shard(self, port=0, host="127.0.0.1", **options):
         """Its `submitted` lists the requests that it has been sent."""
         submitted = []
         shard = FakeShard(observer=lambda message: submitted.extend(message.submit), **options)
         shard.submitted = submitted
-        self.run(shard.start(port))
+        self.run(shard.start(port, host))
         self.callback(lambda: self.run(shard.stop()))
         return shard
 
-    def router(self, *shards, **settings):
+    def router(self, *shards, cluster=None, **settings):
         """Waits until it is ready, unless it is given its ports."""
         addresses = tuple(getattr(shard, "address", shard) for shard in shards)
         settings = {"port": 0, "grpc_port": 0, "drain_timeout": 0} | settings
-        router = RunningRouter(self.loop, RouterSettings(shard=addresses, **settings))
+        router = RunningRouter(self.loop, RouterSettings(shard=addresses, **settings), cluster)
         self.callback(router.close)
         if not settings["port"]:
             wait_until(lambda: router.ready or (router.done.done() and router.done.result()))
@@ -71,12 +91,19 @@ class Harness(ExitStack):
         self.enter_context(router.client)
         return router
 
+    def fleet(self, *shards, **settings):
+        """A router that has admitted all of these shards."""
+        router = self.router(*shards, **settings)
+        wait_until(lambda: len(router.serving_shards()) == len(shards))
+        return router
+
 
 class RunningRouter:
-    def __init__(self, loop, settings):
+    def __init__(self, loop, settings, cluster):
         self.ready = []
         self._loop, self._stop = loop, asyncio.Event()
-        self.done = asyncio.run_coroutine_threadsafe(serve(settings, self.ready.append, self._stop), loop)
+        server = serving(settings, self.ready.append, self._stop, cluster)
+        self.done = asyncio.run_coroutine_threadsafe(server, loop)
 
     def connect(self, http_port, grpc_port):
         self.http_port, self.address = http_port, f"127.0.0.1:{grpc_port}"
@@ -89,17 +116,24 @@ class RunningRouter:
         self.stop()
         self.done.result(WAIT_S)
 
-    def send(self, path, body=None):
+    def send(self, path, body=None, headers=None):
         """Starts an HTTP request, and returns the connection."""
         connection = http.client.HTTPConnection("127.0.0.1", self.http_port, timeout=WAIT_S)
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data)
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
         return connection
 
-    def http(self, path, body=None):
-        with closing(self.send(path, body)) as connection:
+    def http(self, path, body=None, headers=None):
+        with closing(self.send(path, body, headers)) as connection:
             response = connection.getresponse()
             return response.status, json.loads(response.read())
+
+    def metrics(self):
+        with closing(self.send("/metrics")) as connection:
+            return samples_of(connection.getresponse().read().decode())
+
+    def serving_shards(self):
+        return {key[1] for key, up in self.metrics().items() if key[0] == "shoal_shard_up" and up}
 
     def healthy(self):
         with grpc.insecure_channel(self.address) as channel:

@@ -5,13 +5,16 @@ import random
 from contextlib import aclosing, asynccontextmanager
 from unittest.mock import Mock
 
+from shoal.security import ClusterSecurity
 from shoal.v1.inference_pb2 import GenerateRequest, Sampling
 from shoal.v1.shard_pb2 import ShardRequest
 from shoal_router.fleet import Fleet
-from shoal_router.generation import Generation
+from shoal_router.generation import Generation, Surroundings
 from shoal_router.output import Output
 from shoal_router.request import Prepared
 from shoal_router.router import Router
+from shoal_router.settings import RouterSettings
+from shoal_router.tally import Tally
 from tests.router.harness import tokens_of
 from tests.support.fake_shard import token_at
 
@@ -20,10 +23,11 @@ MAX_LAG_TOKENS = 8
 
 @asynccontextmanager
 async def router_for(shard):
-    fleet = Fleet([shard.address])
+    settings = RouterSettings((shard.address,), max_lag_tokens=MAX_LAG_TOKENS)
+    fleet = Fleet(settings, ClusterSecurity())
     task = asyncio.create_task(fleet.run())
     await until(lambda: fleet.serving)
-    yield Router(fleet, MAX_LAG_TOKENS)
+    yield Router(fleet, settings, Tally())
     task.cancel()
     await asyncio.wait([task])
 
@@ -41,7 +45,7 @@ def test_a_stalled_client_frees_the_shard_and_resumes_even_through_a_full_queue(
     shard = harness.shard(script=[30], cached_tokens=1)
 
     async def scenario():
-        async with router_for(shard) as router, router.generate(request(0, prompt_logprobs=True)) as stream:
+        async with router_for(shard) as router, router.generate(request(0, prompt_logprobs=True), "a") as stream:
             responses = [await anext(stream)]
             shard.script = range(30, 70)
             await until(lambda: not shard.running_requests)
@@ -65,7 +69,7 @@ def test_clients_of_any_speed_get_every_token_and_score_once(harness):
 
     async def client(router, seed):
         rng, responses = random.Random(seed), []
-        async with router.generate(request(seed, max_new_tokens=100)) as stream:
+        async with router.generate(request(seed, max_new_tokens=100), "a") as stream:
             async for response in stream:
                 responses.append(response)
                 await asyncio.sleep(rng.choice([0, 0, 0.05]))
@@ -88,7 +92,8 @@ def test_tokens_that_arrive_during_a_write_wait_for_the_pacer(harness):
     async def scenario():
         due, link = [], Mock()
         prepared = Prepared(ShardRequest(prompt_ids=[5], sampling={"max_new_tokens": 9}), stop=(), is_chat=False)
-        generation = Generation(Output(prepared, None), lambda: link, Mock(wake=due.append), MAX_LAG_TOKENS)
+        around = Surroundings(Mock(pick=lambda *_: link), Mock(wake=due.append), Tally(), RouterSettings(("a:1",)))
+        generation = Generation(Output(prepared, None), Mock(), around, arrived_s=0)
         async with aclosing(generation.responses()) as stream:
             first = asyncio.ensure_future(anext(stream))
             await until(lambda: link.submit.called)

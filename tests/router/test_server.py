@@ -11,22 +11,16 @@ import pytest
 
 from shoal import ShoalError
 from shoal.v1.common_pb2 import SHARD_STATE_DRAINING, SHARD_STATE_SERVING, SHARD_STATE_STARTING
-from shoal_router.server import Ready, serve
+from shoal_router.server import Ready
 from shoal_router.settings import RouterSettings
 from tests.router import checkpoints
-from tests.router.harness import free_ports, text_of, tokens_of, wait_until
+from tests.router.harness import free_ports, open_stream, serving, text_of, tokens_of, wait_until
 from tests.support.fake_shard import token_at
-
-
-def open_stream(router, **sampling):
-    stream = router.client.generate(token_ids=[5], **sampling)
-    next(stream)
-    return stream
 
 
 def test_a_router_may_start_first_and_outlives_its_shard(harness):
     port, http_port, grpc_port = free_ports(3)
-    router = harness.router(f"127.0.0.1:{port}", port=http_port, grpc_port=grpc_port)
+    router = harness.router(f"127.0.0.1:{port}", port=http_port, grpc_port=grpc_port, failover_timeout=0.05)
     assert not router.healthy()
     assert router.http("/health")[0] == 503
     with pytest.raises(ShoalError, match=f"UNAVAILABLE: No shard is serving. 127.0.0.1:{port}"):
@@ -39,7 +33,7 @@ def test_a_router_may_start_first_and_outlives_its_shard(harness):
     wait_until(router.healthy)
     stream = open_stream(router)
     harness.run(shard.stop())
-    with pytest.raises(ShoalError, match=f"UNAVAILABLE: Shard 127.0.0.1:{port} was lost"):
+    with pytest.raises(ShoalError, match=f"UNAVAILABLE: No shard took this request over within 0.05 s.*:{port}"):
         next(stream)
     assert not router.healthy()
 
@@ -127,7 +121,7 @@ def test_a_taken_port_is_named_and_the_other_is_released(harness, taken):
         port, other = holder.getsockname()[1], free_ports(1)[0]
         settings = RouterSettings(shard=(harness.shard().address,), **{"port": other, "grpc_port": other, taken: port})
         with pytest.raises(OSError, match=f"port {port} is already in use"):
-            harness.run(serve(settings, print, asyncio.Event()))
+            harness.run(serving(settings, print, asyncio.Event()))
     socket.create_server(("127.0.0.1", other)).close()
 
 
@@ -155,12 +149,12 @@ def test_bad_settings_name_their_flag(fields, flag):
 CHAT_ONCE = """
 import asyncio, sys
 from shoal import AsyncClient
-from shoal_router.server import serve
 from shoal_router.settings import RouterSettings
+from tests.router.harness import serving
 
 async def main():
     ready, stop = asyncio.get_running_loop().create_future(), asyncio.Event()
-    task = asyncio.create_task(serve(RouterSettings((sys.argv[1],), port=0, grpc_port=0), ready.set_result, stop))
+    task = asyncio.create_task(serving(RouterSettings((sys.argv[1],), port=0, grpc_port=0), ready.set_result, stop))
     async with AsyncClient(f"127.0.0.1:{(await ready).grpc_port}") as client:
         responses = [r async for r in client.generate(messages=[{"role": "user", "content": "Hi"}], max_new_tokens=3)]
     stop.set()
@@ -179,6 +173,6 @@ def test_a_router_process_serves_a_chat_without_importing_torch(tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as shard:
         try:
             command = [sys.executable, "-c", CHAT_ONCE, shard.stdout.readline().strip()]
-            assert subprocess.check_output(command, text=True, timeout=120) == "3 []\n"
+            assert subprocess.check_output(command, text=True, timeout=120, cwd=Path(__file__).parents[2]) == "3 []\n"
         finally:
             shard.kill()

@@ -14,12 +14,15 @@ from pathlib import Path
 import grpc
 
 from shoal.limits import InvalidRequest, check_request
-from shoal.transport import SERVER_OPTIONS, bind
+from shoal.security import ClusterSecurity, interceptors
+from shoal.transport import SERVER_OPTIONS, SHUTTING_DOWN, bind
 from shoal.v1 import common_pb2 as common
 from shoal.v1 import shard_pb2 as pb
 from shoal.v1.shard_pb2_grpc import ShardServiceServicer, add_ShardServiceServicer_to_server
+from shoal_shard.memory.pages import PagePool
 
 FIRST_ORDINARY_TOKEN = 20
+PAGE_SIZE = 16
 
 
 def token_at(prompt_sum, seed, position, vocab_size):
@@ -58,6 +61,17 @@ class FakeShard(ShardServiceServicer):
     step_s: float = 0.0
     tokens_per_step: int = 1
     cached_tokens: int = 0
+    # With these it caches prompts in a real pool, and reports them as a real shard does.
+    pool_pages: int = 0
+    # With this, all but the last of a step's tokens are accepted drafts, and so many more were rejected.
+    rejected_drafts: int | None = None
+    launch_id: str = ""
+    pod_addresses: Sequence[str] = ()
+    pod_index: int = 0
+    ranks: Sequence[common.RankStatus] = ()
+    security: ClusterSecurity = field(default_factory=ClusterSecurity)
+    # It answers nothing, though its connections stay open.
+    silent: bool = False
     max_requests: int = 100_000
     state: int = common.SHARD_STATE_SERVING
     # Told of each RouterMessage.
@@ -66,6 +80,7 @@ class FakeShard(ShardServiceServicer):
     def __post_init__(self):
         self._streams = []
         self._failure = ""
+        self._pool = PagePool(self.pool_pages, PAGE_SIZE, caching=True)
 
     @property
     def info(self):
@@ -80,11 +95,12 @@ class FakeShard(ShardServiceServicer):
     def running_requests(self):
         return sum(map(len, self._streams))
 
-    async def start(self, port=0):
-        self._server = grpc.aio.server(options=SERVER_OPTIONS)
+    async def start(self, port=0, host="127.0.0.1"):
+        guards = interceptors(self.security.cluster_token, "cluster token")
+        self._server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=guards)
         add_ShardServiceServicer_to_server(self, self._server)
-        self.port = bind(self._server, "127.0.0.1", port)
-        self.address = f"127.0.0.1:{self.port}"
+        self.port = bind(self._server, host, port, self.security.tls)
+        self.address = f"{host}:{self.port}"
         await self._server.start()
         return self
 
@@ -96,15 +112,17 @@ class FakeShard(ShardServiceServicer):
         self.state, self._failure = common.SHARD_STATE_FAILED, failure
 
     async def GetStatus(self, request, context):
-        return common.ShardStatus(state=self.state, load=self._load(), failure=self._failure)
+        await self._hold_while_silent()
+        return common.ShardStatus(state=self.state, load=self._load(), ranks=self.ranks, failure=self._failure)
 
     async def GetModel(self, request, context):
         await self._require(context, common.SHARD_STATE_SERVING)
-        return pb.ShardModel(info=self.info, files=self.files)
+        pod = {"launch_id": self.launch_id, "pod_addresses": self.pod_addresses, "pod_index": self.pod_index}
+        return pb.ShardModel(info=self.info, files=self.files, **pod)
 
     async def Generate(self, request_iterator, context):
         await self._require(context, common.SHARD_STATE_SERVING)
-        running, inbox, has_mail = {}, [], asyncio.Event()
+        running, inbox, has_mail, cache = {}, [], asyncio.Event(), None
 
         async def read():
             async for message in request_iterator:
@@ -120,8 +138,12 @@ class FakeShard(ShardServiceServicer):
                 has_mail.clear()
                 message = pb.ShardMessage()
                 while inbox:
+                    if inbox[0].watch_cache:
+                        cache = self._pool.journal.watch(id(running))
                     self._receive(inbox.pop(0), running, message)
                 self._step(running, message)
+                if cache:
+                    cache.report(message.cache)
                 if message.ByteSize():
                     message.load.CopyFrom(self._load())
                     await asyncio.gather(context.write(message), asyncio.sleep(self.step_s))
@@ -132,14 +154,33 @@ class FakeShard(ShardServiceServicer):
                     timer.cancel()
         finally:
             reader.cancel()
+            self._pool.journal.unwatch(id(running))
             self._streams = [stream for stream in self._streams if stream is not running]
 
+    async def _hold_while_silent(self):
+        while self.silent:
+            await asyncio.sleep(0.02)
+
     async def _require(self, context, *states):
+        await self._hold_while_silent()
         if self.state not in states:
             await context.abort(grpc.StatusCode.UNAVAILABLE, self._failure or "the shard is not serving")
 
     def _load(self):
-        return common.ShardLoad(running_requests=self.running_requests)
+        return common.ShardLoad(
+            running_requests=self.running_requests, total_pages=self.pool_pages, page_size=PAGE_SIZE
+        )
+
+    def _prefill(self, request):
+        """Returns how many of the prompt's tokens were cached."""
+        if not self.pool_pages:
+            return self.cached_tokens
+        tokens = list(request.prompt_ids)
+        lease = self._pool.lease(tokens, len(tokens) - 1, -(-len(tokens) // PAGE_SIZE), spare_pages=0)
+        cached_tokens = len(lease.nodes) * PAGE_SIZE
+        self._pool.publish(lease, tokens, len(tokens))
+        self._pool.release(lease)
+        return cached_tokens
 
     def _receive(self, mail, running, message):
         self.observer(mail)
@@ -148,7 +189,7 @@ class FakeShard(ShardServiceServicer):
                 message.finishes.add(id=request.id, error_code=refusal[0].value[0], error_message=refusal[1])
                 continue
             running[request.id] = _Running(request)
-            message.starts.add(id=request.id, cached_tokens=self.cached_tokens)
+            message.starts.add(id=request.id, cached_tokens=self._prefill(request))
             if request.sampling.prompt_logprobs:
                 for position, token_id in enumerate(request.prompt_ids[1:]):
                     message.prompt_scores.append(self._score(request, position, token_id))
@@ -161,7 +202,7 @@ class FakeShard(ShardServiceServicer):
         except InvalidRequest as error:
             return grpc.StatusCode.INVALID_ARGUMENT, str(error)
         if self.state == common.SHARD_STATE_DRAINING:
-            return grpc.StatusCode.UNAVAILABLE, "the shard is draining"
+            return grpc.StatusCode.UNAVAILABLE, SHUTTING_DOWN
         if self.running_requests >= self.max_requests:
             return grpc.StatusCode.RESOURCE_EXHAUSTED, "the queue is full"
         return None
@@ -179,6 +220,9 @@ class FakeShard(ShardServiceServicer):
                 row.position += 1
                 ids.append(stream_id)
                 token_ids.append(token_id)
+                if self.rejected_drafts is not None:
+                    message.accepted_drafts.append(position < end - 1)
+                    message.rejected_drafts.append(0 if position < end - 1 else self.rejected_drafts)
                 if row.logprobs:
                     message.scores.append(self._score(row.request, position, token_id))
                 if token_id in row.stop_token_ids:

@@ -10,24 +10,21 @@ from pathlib import Path
 from typing import Annotated, get_args
 from urllib.parse import urlsplit
 
-from shoal.client import DEFAULT_ADDRESS
 from shoal_cli.bench import report, workers, workloads
 from shoal_cli.bench.targets import BenchError, Endpoint, Model, connect
 from shoal_cli.bench.workloads import Workload, WorkloadName
-from shoal_cli.connection import ANSWER_TIMEOUT_S, Server, check_server
+from shoal_cli.connection import ANSWER_TIMEOUT_S, Connection
 from shoal_cli.terminal import printable, warn
 
 BUSY_CLIENT = 0.8
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Connection):
     """Load a running server, and report tokens/s, time to first token and time between tokens."""
 
-    server: Server = DEFAULT_ADDRESS
     url: Annotated[str | None, "An OpenAI-compatible server to load instead, such as http://localhost:30000"] = None
     model: Annotated[str | None, "With --url, the model to ask for; by default, the first that it lists"] = None
-    api_key: Annotated[str | None, "With --url, the bearer token to send"] = None
     workload: Annotated[tuple[WorkloadName, ...], "The fixed workloads to run; by default, all four"] = ()
     scale: Annotated[float, "Shrinks the fixed workloads' lengths and request counts; try 0.1 on a CPU"] = 1.0
     request_rate: Annotated[float | None, "Send Poisson arrivals instead, this many a second; inf is all at once"] = (
@@ -43,7 +40,7 @@ class Options:
     output: Annotated[str | None, "A file to write the results to, as JSON"] = None
 
     def __post_init__(self) -> None:
-        check_server(self.server)
+        super().__post_init__()
         counts = "num_requests", "input_tokens", "output_tokens", "repeats", "vocab_size", "processes"
         for name in (*counts, "scale", "request_rate", "timeout_s"):
             value = getattr(self, name)
@@ -55,8 +52,6 @@ class Options:
             raise ValueError(f"--timeout-s must be finite, got {self.timeout_s}")
         if unknown := set(self.workload) - set(get_args(WorkloadName)):
             raise ValueError(f"--workload must be among {', '.join(get_args(WorkloadName))}, got {min(unknown)!r}")
-        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
-            raise ValueError("--api-key holds a line break or another character that cannot go in an HTTP header")
         if self.url is None:
             self._refuse(("model",), "needs --url")
         else:
@@ -74,9 +69,9 @@ class Options:
 
     def endpoint(self) -> Endpoint:
         if self.url is None:
-            return Endpoint(self.server, self.timeout_s)
+            return Endpoint(self.server, self.timeout_s, None, self.api_key, self.tls_files())
         base = self.url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
-        return Endpoint(f"{base}/v1", self.timeout_s, self.model, self.api_key)
+        return Endpoint(f"{base}/v1", self.timeout_s, self.model, self.api_key, self.tls_files())
 
     def workloads(self) -> list[Workload]:
         if self.request_rate is not None:

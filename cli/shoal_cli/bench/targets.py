@@ -13,6 +13,7 @@ import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
 from shoal.client import AsyncClient, ShoalError
+from shoal.security import Tls
 from shoal_cli.bench.workloads import Request
 from shoal_cli.connection import explain
 
@@ -27,6 +28,7 @@ class Endpoint:
     timeout_s: float
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
+    tls: Tls | None = None
 
 
 class Model(NamedTuple):
@@ -170,13 +172,13 @@ def apportion(tokens: int, text_lengths: list[int]) -> list[int]:
 @asynccontextmanager
 async def connect(endpoint: Endpoint) -> AsyncIterator[Target]:
     if "://" not in endpoint.address:
-        async with AsyncClient(endpoint.address) as client:
+        async with AsyncClient(endpoint.address, api_key=endpoint.api_key, tls=endpoint.tls) as client:
             yield GrpcTarget(client, endpoint.address)
         return
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else None,
         # aiohttp's defaults, 100 connections and five minutes, would cap the load.
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, ssl=endpoint.tls.client_context() if endpoint.tls else True),
         timeout=aiohttp.ClientTimeout(),
     ) as session:
         yield OpenAITarget(session, endpoint)

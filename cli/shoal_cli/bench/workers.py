@@ -19,6 +19,7 @@ from typing import Any
 
 import uvloop
 
+from shoal.security import Tls
 from shoal_cli.bench.targets import BenchError, Endpoint, Target, Trace, connect, send
 from shoal_cli.bench.workloads import Request
 
@@ -80,7 +81,8 @@ async def _send_when_due(target: Target, request: Request, start_s: float, timeo
 async def _work() -> None:
     parent = asyncio.StreamReader(limit=sys.maxsize)
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(parent), sys.stdin)
-    endpoint = Endpoint(**json.loads(await parent.readline()))
+    given = json.loads(await parent.readline())
+    endpoint = Endpoint(**given | {"tls": given["tls"] and Tls(**given["tls"])})
     async with connect(endpoint) as target:
         with suppress(BenchError, TimeoutError):  # This only opens the connection; requests report their own errors.
             await asyncio.wait_for(target.model(), endpoint.timeout_s)

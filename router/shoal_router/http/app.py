@@ -6,23 +6,29 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from http import HTTPStatus
+from typing import Any
 
 import grpc
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Handler, Middleware
+from prometheus_client import CONTENT_TYPE_LATEST
 
-from shoal.client import ShoalError
+from shoal.client import REQUEST_ID_HEADER, ShoalError
 from shoal.limits import InvalidRequest
+from shoal.security import is_authorized, refusal
 from shoal.v1.inference_pb2 import GenerateResponse
 from shoal_router.http.bodies import Body, ChatBody, CompletionBody
 from shoal_router.http.replies import ChatReply, CompletionReply, Json, Reply
+from shoal_router.metrics import Metrics
+from shoal_router.request import MAX_REQUEST_BYTES, request_id_from
 from shoal_router.router import Router
 
 logger = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 32 * 2**20
 _HTTP_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.UNAUTHENTICATED: 401,
     grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
     grpc.StatusCode.UNAVAILABLE: 503,
 }
@@ -30,14 +36,52 @@ _HTTP_STATUS = {
 _EVENT_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def make_app(router: Router) -> web.Application:
+_REQUEST_ID = web.RequestKey(REQUEST_ID_HEADER, str)
+
+
+class ConnectionLog(logging.LoggerAdapter[logging.Logger]):
+    """For aiohttp's server, which would log bytes that are not HTTP, keys among them, with a traceback."""
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        error = kwargs.get("exc_info")
+        if isinstance(error, HttpProcessingError | web.RequestPayloadError):
+            sender = args[0] if args else "a client"
+            self.logger.warning("What %s sent to the HTTP port is not valid HTTP (%s)", sender, type(error).__name__)
+        else:
+            super().log(level, msg, *args, **kwargs)
+
+
+def make_app(router: Router, api_key: str | None) -> web.Application:
     routes = _Routes(router)
-    app = web.Application(middlewares=[_error_bodies], client_max_size=MAX_BODY_BYTES)
+    guards = [_require_key(api_key)] if api_key else []
+    app = web.Application(middlewares=[_error_bodies, *guards], client_max_size=MAX_REQUEST_BYTES)
+    app.on_response_prepare.append(_name_response)
     app.router.add_post("/v1/completions", routes.completions)
     app.router.add_post("/v1/chat/completions", routes.chat_completions)
     app.router.add_get("/v1/models", routes.models)
     app.router.add_get("/health", routes.health)
+    app.router.add_get("/metrics", routes.metrics)
     return app
+
+
+def _require_key(api_key: str) -> Middleware:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if is_authorized(request.headers.get("Authorization", ""), api_key):
+            return await handler(request)
+        if request.path != "/health":
+            raise ShoalError(grpc.StatusCode.UNAUTHENTICATED, refusal("API key"))
+        try:
+            return await handler(request)
+        except ShoalError as error:  # Its reasons name the shards, and how they died.
+            raise ShoalError(error.code, "The server is not serving") from None
+
+    return guard
+
+
+async def _name_response(request: web.Request, response: web.StreamResponse) -> None:
+    if request_id := request.get(_REQUEST_ID):
+        response.headers[REQUEST_ID_HEADER] = request_id
 
 
 class _Routes:
@@ -49,29 +93,48 @@ class _Routes:
         self._router.check_serving()
         return web.json_response({"status": "ok"})
 
+    async def metrics(self, request: web.Request) -> web.Response:
+        page = Metrics(self._router.tally, self._router.fleet).page()
+        return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
     async def models(self, request: web.Request) -> web.Response:
         info = self._router.fleet.model.info
         model = {"id": info.name, "object": "model", "created": self._started, "owned_by": "shoal"}
         return web.json_response({"object": "list", "data": [model | {"max_model_len": info.context_length}]})
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, CompletionBody.parse(await request.read()), CompletionReply)
+        return await self._generate(request, CompletionBody, CompletionReply)
 
     async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, ChatBody.parse(await request.read()), ChatReply)
+        return await self._generate(request, ChatBody, ChatReply)
 
     async def _generate(
-        self, request: web.Request, body: CompletionBody | ChatBody, reply_type: type[Reply]
+        self, request: web.Request, body_type: type[CompletionBody | ChatBody], reply_type: type[Reply]
     ) -> web.StreamResponse:
+        request[_REQUEST_ID] = request_id = request_id_from(
+            request.headers.get(REQUEST_ID_HEADER), reply_type.id_prefix
+        )
+        body = body_type.parse(await request.read())
         asked = body.to_request()
-        reply = reply_type(self._router.fleet.model, asked.sampling.logprobs)
+        reply = reply_type(self._router.fleet.model, request_id, asked.sampling.logprobs)
+        events = web.StreamResponse(headers=_EVENT_HEADERS)
+        last_event = b""
         try:
-            async with self._router.generate(asked) as responses:
-                if body.stream:
-                    return await _stream(request, body, reply, responses)
-                return web.json_response(reply.whole(await _merge(responses)))
+            async with self._router.generate(asked, request_id) as responses:
+                if not body.stream:
+                    return web.json_response(reply.whole(await _merge(responses)))
+                await _stream(request, events, body, reply, responses)
         except InvalidRequest as error:
             raise InvalidRequest(body.spelling(error.field), error.problem) from None
+        except ConnectionError:  # The client has left.
+            return events
+        except Exception as error:
+            if not events.prepared:
+                raise
+            last_event = _event(_describe(error)[1])
+        with suppress(ConnectionError):
+            await events.write_eof(last_event + b"data: [DONE]\n\n")
+        return events
 
 
 async def _merge(responses: AsyncIterator[GenerateResponse]) -> GenerateResponse:
@@ -84,25 +147,18 @@ async def _merge(responses: AsyncIterator[GenerateResponse]) -> GenerateResponse
 
 
 async def _stream(
-    request: web.Request, body: Body, reply: Reply, responses: AsyncIterator[GenerateResponse]
-) -> web.StreamResponse:
-    # The headers wait for the first response, so that a shard's refusal still gets its own status.
-    response = await anext(responses)
-    events = web.StreamResponse(headers=_EVENT_HEADERS)
-    with suppress(ConnectionError):  # The client has left.
-        await events.prepare(request)
-        try:
-            await events.write(_event(reply.chunk(response)))
-            async for response in responses:
-                await events.write(_event(reply.chunk(response)))
-            if body.stream_options and body.stream_options.include_usage:
-                await events.write(_event(reply.usage_chunk(response.usage)))
-        except ConnectionError:
-            raise
-        except Exception as error:
-            await events.write(_event(_describe(error)[1]))
-        await events.write_eof(b"data: [DONE]\n\n")
-    return events
+    request: web.Request,
+    events: web.StreamResponse,
+    body: Body,
+    reply: Reply,
+    responses: AsyncIterator[GenerateResponse],
+) -> None:
+    async for response in responses:
+        if not events.prepared:  # The headers wait this long, so that a shard's refusal still gets its own status.
+            await events.prepare(request)
+        await events.write(_event(reply.chunk(response)))
+    if body.stream_options and body.stream_options.include_usage:
+        await events.write(_event(reply.usage_chunk(response.usage)))
 
 
 def _event(data: Json) -> bytes:
@@ -115,7 +171,11 @@ async def _error_bodies(request: web.Request, handler: Handler) -> web.StreamRes
         return await handler(request)
     except Exception as error:
         status, body = _describe(error)
-        headers = {"Allow": error.headers["Allow"]} if isinstance(error, web.HTTPMethodNotAllowed) else None
+        headers = {"Allow": error.headers["Allow"]} if isinstance(error, web.HTTPMethodNotAllowed) else {}
+        if status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
+        if isinstance(error, ShoalError) and error.code is grpc.StatusCode.ABORTED:
+            headers["X-Should-Retry"] = "false"  # OpenAI's clients would send it on to kill more shards.
         return web.json_response(body, status=status, headers=headers)
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from shoal.limits import InvalidRequest
 from shoal.v1.inference_pb2 import ChatMessage, GenerateRequest, Sampling
+from shoal_router.request import MAX_MESSAGES
 
 
 def _whole_number(value: object) -> object:
@@ -159,7 +160,7 @@ class Message(_Object):
 
 
 class ChatBody(Body):
-    messages: Annotated[Array[Message], Field(min_length=1)]
+    messages: Annotated[Array[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool | None = None
     top_logprobs: Count | None = None
 

@@ -1,18 +1,16 @@
 """OpenAI's response bodies, made from `GenerateResponse`s."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from shoal.v1.inference_pb2 import GenerateResponse, TokenLogprob, Usage
 from shoal_router.model import ServedModel
+from shoal_router.router import FINISH_REASONS
 
 Json = dict[str, Any]
 
-_FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
 # JSON has no infinity; this is what OpenAI sends for a token that is all but impossible.
 _LOWEST_LOGPROB = -9999.0
 
@@ -24,10 +22,10 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: ServedModel, wants_logprobs: bool) -> None:
+    def __init__(self, model: ServedModel, request_id: str, wants_logprobs: bool) -> None:
         self._tokenizer = model.tokenizer
         self._wants_logprobs = wants_logprobs
-        self._head = {"id": self.id_prefix + uuid.uuid4().hex, "created": int(time.time()), "model": model.info.name}
+        self._head = {"id": request_id, "created": int(time.time()), "model": model.info.name}
 
     def whole(self, response: GenerateResponse) -> Json:
         choice = self._choice(response, streamed=False)
@@ -44,7 +42,7 @@ class Reply(ABC):
             "index": 0,
             **self._content(response.text, streamed),
             "logprobs": self._logprobs(response.logprobs) if self._wants_logprobs else None,
-            "finish_reason": _FINISH_REASONS.get(response.finish_reason),
+            "finish_reason": FINISH_REASONS.get(response.finish_reason),
         }
 
     def _token(self, scored: TokenLogprob) -> str:
@@ -114,4 +112,8 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": usage.accepted_drafts,
+            "rejected_prediction_tokens": usage.rejected_drafts,
+        },
     }

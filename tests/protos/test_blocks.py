@@ -1,0 +1,41 @@
+import random
+
+import pytest
+
+from shoal.blocks import BLOCK_TOKENS, block_hashes
+from shoal.v1.shard_pb2 import CacheReport
+from shoal_shard.memory import journal
+from shoal_shard.memory.pages import PagePool
+
+
+def test_a_hash_covers_every_token_before_it_and_no_partial_block():
+    tokens = list(range(3 * BLOCK_TOKENS + 5))
+    hashes, changed = block_hashes(tokens), block_hashes([*tokens[:BLOCK_TOKENS], 7, *tokens[BLOCK_TOKENS + 1 :]])
+    assert [a == b for a, b in zip(hashes, changed, strict=True)] == [True, False, False]
+    assert block_hashes(tokens[BLOCK_TOKENS:], previous=hashes[0]) == hashes[1:]
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 64, 256])
+def test_reports_predict_what_the_pool_supplies_for_early_and_late_watchers(page_size, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_BLOCKS_PER_REPORT", 5)
+    rng, pool, views = random.Random(page_size), PagePool(2048 // page_size, page_size, caching=True), []
+    parts = [[rng.randrange(1000) for _ in range(200)] for _ in range(3)]
+    hits = set()
+    for turn in range(120):
+        if turn in (0, 60):
+            views.append((pool.journal.watch(turn), set()))
+        tokens = [token for _ in range(rng.randint(1, 4)) for token in rng.choice(parts)]
+        for watch, view in views:
+            while watch:
+                watch.report(report := CacheReport())
+                assert len(report.added) + len(report.evicted) <= 5
+                view |= set(report.added)
+                view -= set(report.evicted)
+        lease = pool.lease(tokens, len(tokens), -(-len(tokens) // page_size), spare_pages=0)
+        hits.add(supplied := len(lease.nodes) * page_size // BLOCK_TOKENS)
+        blocks = block_hashes(tokens[: len(tokens) // page_size * page_size])
+        for _, view in views:
+            assert [block for block in blocks if block in view] == blocks[:supplied]
+        pool.publish(lease, tokens, len(tokens))
+        pool.release(lease)
+    assert len(hits) > 2
