@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shoal_kernels.interface import Kernels
+from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.plan import MemoryPlan
 from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.nextn import NextN
@@ -24,11 +24,9 @@ def use_kernel_cache() -> None:
     os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", str(cache_folder() / "flashinfer"))
 
 
-def attention_warm_up(
-    models: Sequence[CausalLM | NextN], kernels: Kernels, plan: MemoryPlan, device: torch.device
-) -> Callable[[], None]:
+def attention_warm_up(models: Sequence[CausalLM | NextN], parts: Parts, plan: MemoryPlan) -> Callable[[], None]:
     """Work for another thread, to be finished before the pool is made: its scratch cache borrows the pool's room."""
-    capacity = plan.capacity
+    capacity, device = plan.capacity, parts.device
     pages = min(plan.pages + 1, capacity.pages_for(_SCRATCH_TOKENS))
     caches = {attention: model.kv_shape for model in models for attention in model.attention_shapes}
 
@@ -38,7 +36,8 @@ def attention_warm_up(
             torch.cuda.set_device(device)  # Each thread has its own.
         for attention, shape in caches.items():
             size = (shape.parts, pages, capacity.page_size, shape.heads, shape.head_dim)
-            kernels.warm_up(attention, torch.zeros(size, dtype=shape.dtype, device=device), capacity.prefill_tokens)
+            cache = torch.zeros(size, dtype=shape.dtype, device=device)
+            parts.kernels.warm_up(attention, cache, capacity.prefill_tokens, parts.dtype)
 
     return work
 

@@ -117,7 +117,7 @@ class Engine:
         target = build_model(config, parts)
         draft_model = draft.build(parts, target) if draft else None
         models = [target, draft_model] if draft_model else [target]
-        compiling = in_thread(attention_warm_up(models, parts.kernels, plan, device))
+        compiling = in_thread(attention_warm_up(models, parts, plan))
         fill_weights(models, folders, reporter)
 
         reporter.enter("warm-up")
