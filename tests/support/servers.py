@@ -12,9 +12,11 @@ from pathlib import Path
 
 import grpc
 import psutil
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from shoal.client import Client
-from shoal.v1.shard_pb2 import GetShardStatusRequest
+from shoal.v1.shard_pb2 import GetModelRequest, GetShardStatusRequest, RouterMessage
 from shoal.v1.shard_pb2_grpc import ShardServiceStub
 
 PATIENCE_S = 240
@@ -23,6 +25,14 @@ PATIENCE_S = 240
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def can_listen(address):
+    try:
+        socket.create_server(address).close()
+    except OSError:
+        return False
+    return True
 
 
 def wait_for(condition, timeout_s=PATIENCE_S, what=None):
@@ -40,6 +50,21 @@ def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def is_healthy(address):
+    with grpc.insecure_channel(address) as channel:
+        return HealthStub(channel).Check(HealthCheckRequest(), timeout=30).status == HealthCheckResponse.SERVING
+
+
+def assert_gone(processes):
+    wait_for(lambda: not any(map(is_alive, processes)), 10, lambda: f"the end of {list(filter(is_alive, processes))}")
+
+
+def listeners(processes):
+    """The (host, port) of every listening socket that the processes hold."""
+    connections = [connection for process in processes for connection in process.net_connections()]
+    return {(each.laddr.ip.removeprefix("::ffff:"), each.laddr.port) for each in connections if each.status == "LISTEN"}
 
 
 class Command:
@@ -84,6 +109,17 @@ class Command:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def family(self):
+        return [psutil.Process(self.process.pid), *self.descendants()]
+
+    def exit_status(self):
+        return self.process.wait(PATIENCE_S)
+
+    @property
+    def errors(self):
+        """The first line of each error that it has logged."""
+        return re.findall(r"^\S+ ERROR +[^:]+: (.*)", self.output, re.MULTILINE)
+
 
 class Server(Command):
     """`shoal serve` on the CPU and on free ports. Entering waits until it is ready."""
@@ -120,21 +156,67 @@ class Server(Command):
         return self.client.status().shards[0].load
 
 
+class Endpoint:
+    """One shard's gRPC service."""
+
+    def __init__(self, address):
+        self.address = address
+        self.channel = grpc.insecure_channel(address)
+        self.stub = ShardServiceStub(self.channel)
+
+    def status(self):
+        return self.stub.GetStatus(GetShardStatusRequest(), timeout=30)
+
+    def model(self):
+        return self.stub.GetModel(GetModelRequest(), timeout=30)
+
+    def messages(self, request):
+        """Sends a ShardRequest on a stream of its own, and yields the shard's messages until it has finished."""
+        call = self.stub.Generate(iter([RouterMessage(submit=[request])]), timeout=PATIENCE_S)
+        try:
+            for message in call:
+                yield message
+                if message.finishes:
+                    assert message.finishes[0].reason, message.finishes[0].error_message
+                    return
+        finally:
+            call.cancel()
+
+    def stream(self, request):
+        return (token for message in self.messages(request) for token in message.token_ids)
+
+
 class ShardCommand(Command):
-    """`shoal shard` on the CPU and on a free port. Entering waits only until it listens."""
+    """`shoal shard` on the CPU and on free ports. Entering waits only until it listens."""
 
     def __init__(self, model, *flags, **options):
         super().__init__("shard", "--model-path", model, "--device", "cpu", "--grpc-port", 0, *flags, **options)
 
     def __enter__(self):
-        self.address = self.expect(r"Shard is listening on (\S+)")[1]
-        self.channel = grpc.insecure_channel(self.address)
-        self.stub = ShardServiceStub(self.channel)
+        try:
+            self.shards = [Endpoint(each) for each in self.expect(r"Shard is listening on (.+)\n")[1].split()]
+        except BaseException:
+            super().__exit__(None)
+            raise
+        self.address, self.stub = self.shards[0].address, self.shards[0].stub
         return self
 
     def __exit__(self, *failure):
-        self.channel.close()
+        for shard in self.shards:
+            shard.channel.close()
         super().__exit__(*failure)
 
     def status(self):
-        return self.stub.GetStatus(GetShardStatusRequest(), timeout=30)
+        return self.shards[0].status()
+
+    def wait_until_ready(self):
+        self.expect("Shard is ready")
+
+    def pid(self, rank):
+        return wait_for(
+            lambda: [each.pid for shard in self.shards for each in shard.status().ranks if each.rank == rank]
+        )[0]
+
+
+def node_flags(node, address, nnodes=2):
+    return "--nnodes", nnodes, "--node-rank", node, "--dist-init-addr", address

@@ -1,0 +1,29 @@
+"""On a server's PYTHONPATH, this lets a test steer the server's ranks through files. See `tests.support.ranks`."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def steer(switches, rank):
+    from shoal_shard.engine.reporter import Reporter
+
+    enter = Reporter.enter
+
+    def enter_and_hold(reporter, phase):
+        enter(reporter, phase)
+        if (switches / f"raise-{rank}-{phase}").exists():
+            raise RuntimeError("told to fail")
+        while (switches / f"hold-{rank}-{phase}").exists():
+            time.sleep(0.02)
+
+    Reporter.enter = enter_and_hold
+    if (switches / "stand-in").exists():
+        import stand_in_rank
+
+        sys.modules["shoal_shard.engine.startup"] = stand_in_rank
+
+
+if "shoal_shard.engine.rank" in sys.orig_argv:
+    steer(Path(os.environ["RANK_SWITCHES"]), rank=int(sys.orig_argv[-3]))
