@@ -88,10 +88,11 @@ def tensor_names(folder: Path) -> list[str]:
     """The stored tensors, as far as the files at hand tell. What is absent or damaged is the loader's to report."""
     present = names_in(folder)
     try:
-        file_names = weight_names(folder, present)
         if WEIGHTS not in present and WEIGHTS_INDEX in present:
-            return list(read_json(folder / WEIGHTS_INDEX)["weight_map"])
-        return [name for file_name in file_names for name in safe_open(folder / file_name, "numpy").offset_keys()]
+            indexed = read_json(folder / WEIGHTS_INDEX).get("weight_map")
+            return list(indexed) if isinstance(indexed, dict) else []
+        paths = [folder / name for name in weight_names(folder, present)]
+        return [name for path in paths for name in safe_open(path, "numpy").offset_keys()]
     except (LaunchError, OSError, SafetensorError):
         return []
 

@@ -103,6 +103,8 @@ def _account(model: Stored, headers: dict[str, _Header], folder: Path) -> tuple[
             mismatched.append(f"{where} has the shape {list(header.shape)}, but the config implies {list(wanted)}")
         elif header.dtype not in (dtypes := read.piece.dtypes):
             mismatched.append(f"{where} has the type {header.dtype}, but must be one of {', '.join(dtypes)}")
+            if header.dtype == "F8_E4M3" and f"{read.name}_scale_inv" not in headers:
+                missing.append(f"{read.name}_scale_inv is missing")  # which is why the tensor was taken for plain
     used = {read.name for read in reads + repeats}
     unexpected = [
         f"{name} in {header.path.name} is unexpected"

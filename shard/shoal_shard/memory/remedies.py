@@ -58,9 +58,18 @@ def _narrower_dtype(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
     return [{"dtype": "bfloat16"}] if settings.dtype in ("auto", "float32") else []
 
 
+def _fp8_cache(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
+    return [{"kv_cache_dtype": "fp8"}] if settings.kv_cache_dtype == "auto" else []
+
+
+def _fp8_weights(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
+    return [{"quantization": "fp8"}] if settings.quantization is None else []
+
+
 # Each lists the values of one knob, mildest first. A new way to save memory is one more entry.
 _KNOBS = (_larger_pool, _shorter_context, _smaller_chunk, _fewer_requests, _no_graphs, _higher_fraction)
-_LOSSY_KNOBS = (_narrower_dtype,)  # These change the output, so they are offered alone and never in a bundle.
+# These change the output, so they are offered alone and never in a bundle.
+_LOSSY_KNOBS = (_narrower_dtype, _fp8_cache, _fp8_weights)
 
 
 def _more_gpus(settings: EngineSettings) -> Iterator[Change]:

@@ -139,6 +139,7 @@ def test_old_gptq_files_may_hold_blank_biases_and_no_group_index(quantized, tmp_
         ("awq", "qweight", torch.ones(96, 12), "has the type F32.* I32"),
         ("awq", "bias", torch.zeros(96), "is unexpected"),
         ("fp8", "weight_scale_inv", torch.ones(1, 2), "has the shape"),
+        ("fp8", "weight_scale_inv", None, "is missing"),
         ("fp8", "weight", torch.ones(128, 328), "has the type F32.* F8_E4M3"),
     ],
 )
