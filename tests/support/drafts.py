@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.models import save_nextn_model
 
 
-def save_noisy_copy(folder, copy, noise=0.3):
+def save_noisy_copy(folder, copy, noise=0.45):
     shutil.copytree(folder, copy)
     generator = torch.Generator().manual_seed(0)
     for path in copy.glob("*.safetensors"):

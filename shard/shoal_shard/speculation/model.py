@@ -69,11 +69,11 @@ class ModelDrafter:
         tokens, values, tree = zeros.int(), zeros.float(), paths[:, :1]
         for level in range(shape.steps):
             parent_paths = tree.take_along_dim(beam.nodes[:, :, None], 1)
-            children, logprobs = self._children(beam, rows, roots + level + 1, along(parent_paths, tokens))
+            children, margins = self._children(beam, rows, roots + level + 1, along(parent_paths, tokens))
             numbers = torch.arange(tokens.shape[1], tokens.shape[1] + children.shape[1], device=device)
             child_paths = parent_paths.repeat_interleave(shape.topk, 1)
             child_paths[:, :, level] = numbers
-            child_values = values.gather(1, beam.nodes).repeat_interleave(shape.topk, 1) + logprobs
+            child_values = values.gather(1, beam.nodes).repeat_interleave(shape.topk, 1) + margins
             tokens, values = torch.cat([tokens, children], 1), torch.cat([values, child_values], 1)
             tree = torch.cat([tree, child_paths], 1)
             if level + 1 < shape.steps:
@@ -88,7 +88,10 @@ class ModelDrafter:
         table.tokens.index_put_((rows[:, None], places), tokens[:, 1:])
 
     def _children(self, beam: _Beam, rows: Tensor, positions: Tensor, drafts: Tensor) -> tuple[Tensor, Tensor]:
-        """Each node's likeliest next tokens once the noise is added, and their log-probabilities, as [requests, n]."""
+        """Each node's likeliest next tokens once the noise is added, and how far each trails the first.
+
+        The first choice costs nothing, so a pruned tree always holds the chain, and never gets less far than it.
+        """
         size, topk = beam.nodes.shape[1], self._shape.topk
         scores = self._model.logits(beam.hidden.flatten(0, 1)).float().contiguous()
         draws = Draws(_each(rows, size), _each(positions, size), drafts.flatten(0, 1).contiguous())
@@ -96,8 +99,8 @@ class ModelDrafter:
         if topk == 1:
             return drawn[:, None], scores.new_zeros(len(rows), 1)
         best = scores.topk(topk)
-        logprobs = (best.values - scores.logsumexp(1, keepdim=True)).nan_to_num(-math.inf, 0, -math.inf).clamp(max=0)
-        return best.indices.int().view(len(rows), -1), logprobs.view(len(rows), -1)
+        margins = (best.values - best.values[:, :1]).nan_to_num(-math.inf, 0, -math.inf)
+        return best.indices.int().view(len(rows), -1), margins.view(len(rows), -1)
 
     def _advance(
         self, beam: _Beam, inputs: StepInputs, level: int, parents: Tensor, tokens: Tensor, nodes: Tensor

@@ -53,19 +53,6 @@ def test_drafts_do_not_change_the_tokens_and_some_but_not_all_are_accepted(draft
     assert 3 <= sum(answer.accepted) < 2.8 * steps
 
 
-@pytest.mark.parametrize(("algorithm", "tree"), KINDS[:4])
-def test_a_draft_models_logits_are_transformers_at_every_root(drafted, shard, algorithm, tree):
-    answer, seen = draft_logits(shard(algorithm, tree), request(PROMPT, 30))
-    tokens = PROMPT + answer.tokens
-    if algorithm == "NEXTN":
-        want = dict(enumerate(reference_draft_logits(drafted.target, tokens), start=2))
-    else:
-        want = dict(enumerate(reference_logits(drafted.smaller, tokens), start=1))
-    assert len(seen.keys() & want.keys()) > 7
-    for position in seen.keys() & want.keys():
-        torch.testing.assert_close(seen[position], want[position], atol=1e-3, rtol=1e-3)
-
-
 def test_a_chain_is_accepted_exactly_as_far_as_the_draft_model_agrees(drafted, shard):
     (answer,) = shard("STANDALONE").run(request(PROMPT, 40))
     guesses = reference_logits(drafted.smaller, PROMPT + answer.tokens).argmax(1)[len(PROMPT) - 1 :].tolist()
@@ -91,9 +78,22 @@ def test_drafts_share_the_targets_noise_so_they_are_accepted_at_high_temperature
 
 
 @pytest.mark.parametrize(("algorithm", "tree"), KINDS[:4])
-def test_small_chunks_padding_a_prefix_hit_and_a_preemption_leave_the_drafts_as_they_were(shard, algorithm, tree):
+def test_draft_logits_are_transformers_through_chunks_padding_prefix_hits_and_preemption(
+    drafted, shard, algorithm, tree
+):
     message = request(PROMPT, 50, temperature=0.7, seed=3)
-    calm, want = draft_logits(shard(algorithm, tree, disable_radix_cache=True, disable_cuda_graph=True), message)
+    calm, seen_calmly = draft_logits(shard(algorithm, tree), message)
+    if algorithm == "NEXTN":
+        want = dict(enumerate(reference_draft_logits(drafted.target, PROMPT + calm.tokens), start=2))
+    else:
+        want = dict(enumerate(reference_logits(drafted.smaller, PROMPT + calm.tokens), start=1))
+
+    def check(seen):
+        assert max(seen) > len(PROMPT) + 44
+        for position in seen.keys() & want.keys():
+            torch.testing.assert_close(seen[position], want[position], atol=1e-3, rtol=1e-3)
+
+    check(seen_calmly)
     busy = shard(algorithm, tree, chunked_prefill_size=16, max_total_tokens=144, page_size=8, cuda_graph_bs=(8,))
     # Its first 32 tokens are the same, and NextN's KV for the last of them depends on the next, which is not.
     busy.run(request([*PROMPT[:32], 7, 8, 9], 2))
@@ -102,10 +102,7 @@ def test_small_chunks_padding_a_prefix_hit_and_a_preemption_leave_the_drafts_as_
         assert (answer.tokens, answer.cached_tokens) == (calm.tokens, cached_tokens)
         assert bool(busy.load.preemptions) == bool(others)
         assert others or answer.accepted == calm.accepted
-        shared = [position for position in seen if position in want and position < len(PROMPT) + 50]
-        assert max(shared) > len(PROMPT) + 40
-        for position in shared:
-            torch.testing.assert_close(seen[position], want[position], atol=1e-3, rtol=1e-3)
+        check(seen)
 
 
 @pytest.mark.parametrize("algorithm", ["NEXTN", "STANDALONE"])
