@@ -100,16 +100,19 @@ async def streaming(client: AsyncClient, streams: int) -> AsyncIterator[Received
             reader.cancel()
 
 
-async def added_ttft_ms(client: AsyncClient, servers: Servers, samples: int) -> float:
+async def added_ttft_ms(client: AsyncClient, servers: Servers, seconds: float) -> float:
     """The median time to a first token through the router, less that on a stream straight to the shard."""
-    routed, direct = [], []
+    routed: list[float] = []
+    direct: list[float] = []
+    end_s = time.monotonic() + seconds
     async with open_async_channel(servers.shard_address) as channel:
         call = ShardServiceStub(channel).Generate()
         await call.read()
         sampling = TokenSampling(max_new_tokens=1, repetition_penalty=1)
-        for index in range(samples):
+        while not routed or time.monotonic() < end_s:
+            request = ShardRequest(id=len(direct), prompt_ids=PROMPT, sampling=sampling)
             started_s = time.perf_counter()
-            await call.write(RouterMessage(submit=[ShardRequest(id=index, prompt_ids=PROMPT, sampling=sampling)]))
+            await call.write(RouterMessage(submit=[request]))
             await call.read()
             direct.append(time.perf_counter() - started_s)
             started_s = time.perf_counter()
@@ -131,12 +134,13 @@ async def throughput(servers: Servers, streams: int, seconds: float) -> None:
         )
         # The probes have a connection of their own, as another client would.
         async with AsyncClient(servers.router_address) as prober:
-            print(f"{streams} streams: {await added_ttft_ms(prober, servers, 30):.2f} ms added to the median TTFT")
+            added_ms = await added_ttft_ms(prober, servers, seconds)
+        print(f"{streams} streams: {added_ms:.2f} ms added to the median TTFT")
 
 
-async def latency(servers: Servers) -> None:
+async def latency(servers: Servers, seconds: float) -> None:
     async with AsyncClient(servers.router_address) as client:
-        print(f"otherwise idle: {await added_ttft_ms(client, servers, 500):.2f} ms added to the median TTFT")
+        print(f"otherwise idle: {await added_ttft_ms(client, servers, seconds):.2f} ms added to the median TTFT")
 
 
 async def memory(servers: Servers, streams: int, requests: int) -> None:
@@ -161,11 +165,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--streams", type=int, nargs="+", default=[256, 2560])
     parser.add_argument("--offered", type=float, default=75_000, help="the most tokens/s that the shard produces")
-    parser.add_argument("--seconds", type=float, default=10, help="the length of each throughput measurement")
+    parser.add_argument("--seconds", type=float, default=10, help="the length of each timed measurement")
     parser.add_argument("--requests", type=int, default=100_000, help="for each memory measurement")
     options = parser.parse_args()
     with start(step_s=0) as servers:
-        uvloop.run(latency(servers))
+        uvloop.run(latency(servers, options.seconds))
         for streams in options.streams:
             uvloop.run(memory(servers, streams, options.requests))
     for streams in options.streams:

@@ -30,6 +30,7 @@ class Fleet:
         self.changed = asyncio.Event()  # Set when `serving` may have changed.
         self.links: dict[str, ShardLink] = {}  # By address.
         self.waiting: set[asyncio.Event] = set()  # Those of generations without a shard. Set like `changed`.
+        self.is_awaited = True  # Whether a stream without a shard should wait for one to return.
         self._settings, self._security = settings, security
         self._discovery = Discovery(settings.shard)
         self._targets: dict[str, Target] = {}
@@ -80,6 +81,10 @@ class Fleet:
         if self._settings.routing_policy == "round-robin":
             return usable[next(self._turns) % len(usable)]
         return usable[choose([link.candidate() for link in usable], blocks())]
+
+    def stop_waiting(self) -> None:
+        self.is_awaited = False
+        self._notify()
 
     async def statuses(self) -> list[ShardStatus]:
         # A link that is closed meanwhile cancels its call.

@@ -56,6 +56,7 @@ class Generation:
         self._give_up_s: float | None = None  # When that search ends.
         self._was_taken = False
         self._deaths: set[str] = set()
+        self._last_loss = ""
 
     async def responses(self) -> AsyncGenerator[GenerateResponse, None]:
         """Closing this, or cancelling the task that reads it, cancels the request on its shard."""
@@ -122,7 +123,7 @@ class Generation:
             self.fail(error)
 
     def on_lost(self, problem: str, death: str | None) -> None:
-        self._was_taken = True
+        self._was_taken, self._give_up_s, self._last_loss = True, None, problem
         self._refusals.clear()
         if death:
             self._deaths.add(death)
@@ -164,9 +165,12 @@ class Generation:
             raise full[0]
         if self._give_up_s is None:
             self._give_up_s = time.monotonic() + timeout_s
-        if (left_s := self._give_up_s - time.monotonic()) <= 0:
+        left_s = self._give_up_s - time.monotonic()
+        if left_s <= 0 or not (fleet.is_awaited or fleet.serving):
             cause = full[0] if full else fleet.unavailable()
-            raise ShoalError(cause.code, f"No shard took this request over within {timeout_s:g} s. {cause.message}")
+            when = f"within {timeout_s:g} s" if left_s <= 0 else "before the router shut down"
+            parts = f"No shard took this request over {when}", self._last_loss.rstrip("."), cause.message
+            raise ShoalError(cause.code, ". ".join(filter(None, parts)))
         self._news.clear()
         fleet.waiting.add(self._news)
         try:

@@ -42,10 +42,10 @@ class Pacer:
         for _ in range(min(len(self._due), STREAMS_PER_ROUND)):
             self._due.popleft().set()
         # Callbacks run in order, so this one follows all the tasks that were just woken.
-        self._loop.call_soon(self._end_round, time.thread_time())
+        self._loop.call_soon(self._end_round, time.monotonic())
 
-    def _end_round(self, started_cpu_s: float) -> None:
-        pause_s = min(PAUSE_PER_ROUND * (time.thread_time() - started_cpu_s), MAX_PAUSE_S)
+    def _end_round(self, started_s: float) -> None:
+        pause_s = min(PAUSE_PER_ROUND * (time.monotonic() - started_s), MAX_PAUSE_S)
         # A pause that was too short for a timer is still owed.
         self._next_round_s = max(self._next_round_s, time.monotonic()) + pause_s
         self._is_planned = False

@@ -106,6 +106,7 @@ class Router:
     async def drain(self, timeout_s: float) -> None:
         """Refuses new generations, waits for the open ones, and fails those that outlast the wait."""
         self._draining = True
+        self.fleet.stop_waiting()  # The client of a stream without a shard is better off with another router.
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while self._open_streams:

@@ -1,11 +1,13 @@
 import random
+from unittest.mock import Mock
 
 import pytest
 
 from shoal.blocks import BLOCK_TOKENS, block_hashes
-from shoal.v1.shard_pb2 import CacheReport
+from shoal.v1.shard_pb2 import CacheReport, RouterMessage
 from shoal_shard.memory import journal
 from shoal_shard.memory.pages import PagePool
+from shoal_shard.scheduler.inbox import Inbox
 
 
 def test_a_hash_covers_every_token_before_it_and_no_partial_block():
@@ -32,10 +34,21 @@ def test_reports_predict_what_the_pool_supplies_for_early_and_late_watchers(page
                 view |= set(report.added)
                 view -= set(report.evicted)
         lease = pool.lease(tokens, len(tokens), -(-len(tokens) // page_size), spare_pages=0)
-        hits.add(supplied := len(lease.nodes) * page_size // BLOCK_TOKENS)
-        blocks = block_hashes(tokens[: len(tokens) // page_size * page_size])
+        unit = max(page_size, BLOCK_TOKENS)
+        hits.add(supplied := len(lease.nodes) * page_size // unit)
         for _, view in views:
-            assert [block for block in blocks if block in view] == blocks[:supplied]
+            assert sum(block in view for block in block_hashes(tokens)) * BLOCK_TOKENS // unit == supplied
         pool.publish(lease, tokens, len(tokens))
         pool.release(lease)
     assert len(hits) > 2
+
+
+def test_a_stream_that_asks_gets_what_is_cached_once_and_other_streams_get_nothing():
+    pool, tokens = PagePool(16, 16, caching=True), list(range(130))
+    pool.publish(pool.lease(tokens, 0, 9, spare_pages=0), tokens, len(tokens))
+    inbox = Inbox(Mock(pool=pool), model=None, grammars=None, max_open_requests=1)
+    inbox.receive(1, RouterMessage(watch_cache=True))
+    inbox.receive(2, RouterMessage())
+    assert inbox.outboxes[1] and not inbox.outboxes[2]
+    assert sorted(inbox.outboxes[1].take().cache.added) == sorted(block_hashes(tokens))
+    assert not inbox.outboxes[1]

@@ -89,6 +89,17 @@ def test_another_model_cannot_take_over_while_a_stream_waits(harness):
     stream.close()
 
 
+def test_a_stopping_router_tells_a_waiting_stream_how_its_shard_died(harness):
+    shard = harness.shard(script=[30])
+    router = harness.router(shard, drain_timeout=600)
+    stream = open_stream(router)
+    shard.fail("rank 0 died of SIGSEGV")
+    wait_until(lambda: not router.healthy())
+    router.stop()
+    with pytest.raises(ShoalError, match=r"UNAVAILABLE: .* before the router shut down\. .* SIGSEGV"):
+        next(stream)
+
+
 def test_a_request_that_keeps_killing_shards_is_failed(harness):
     shards = [harness.shard() for _ in range(4)]
     for shard in shards:

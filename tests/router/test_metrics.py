@@ -82,12 +82,20 @@ def test_the_figures_follow_the_requests(busy):
     assert {name: busy[f"shoal_{name}",] for name in expected} == expected
     assert busy["shoal_time_to_first_token_seconds_count",] == 3
     assert 0 < busy["shoal_time_to_first_token_seconds_sum",] < 90
-    assert busy["shoal_inter_token_latency_seconds_bucket", "+Inf"] <= 7
     assert {key: value for key, value in busy.items() if key[0].startswith("shoal_gpu")} == {
         ("shoal_gpu_memory_used_bytes", "cuda:0", "a"): 3,
         ("shoal_gpu_memory_total_bytes", "cuda:0", "a"): 8,
         ("shoal_gpu_utilization", "cuda:0", "a"): 0.5,
     }
+
+
+def test_tokens_after_the_first_response_share_the_time_since_the_one_before(harness):
+    shard = harness.shard(script=[30], tokens_per_step=4)
+    router = harness.router(shard)
+    stream = open_stream(router)
+    shard.script = [30, 31, 32, 33, 2]
+    list(stream)
+    assert router.metrics()["shoal_inter_token_latency_seconds_bucket", "+Inf"] == 4
 
 
 def test_the_dashboard_queries_every_exported_metric_and_no_other(busy):
