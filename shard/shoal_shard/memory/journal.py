@@ -26,7 +26,10 @@ class CacheWatch:
 
 
 class CacheJournal:
-    """A block counts as cached while the page that it ends in is, because the pool evicts later pages first."""
+    """A block counts as cached while the page that it ends in is, because the pool evicts later pages first.
+
+    Where pages are longer than blocks, a router may so expect up to a page more than the pool can supply.
+    """
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
