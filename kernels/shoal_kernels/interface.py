@@ -171,8 +171,13 @@ class Kernels(Protocol):
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
         """Bounds the memory that the operations take beside their inputs and results. Touches no device."""
 
-    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int) -> None:
-        """Compiles and chooses this shape's attention kernels. May overwrite any page of `cache` with finite values."""
+    def warm_up(
+        self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
+        """Compiles and chooses this shape's attention kernels. May overwrite any page of `cache` with finite values.
+
+        `dtype` is the activations' type, which counts only where a float8 cache does not tell it.
+        """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalizes each row of [tokens, width]."""

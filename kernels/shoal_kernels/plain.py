@@ -1,5 +1,6 @@
 """The plain PyTorch kernels: the CPU's back end, and the twins that the GPU's kernels are tested against."""
 
+import torch
 from torch import Tensor
 
 from shoal_kernels.attention import plain as attention
@@ -45,5 +46,7 @@ class PlainKernels:
             + sampling.workspace_bytes(limits)
         )
 
-    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int) -> None:
+    def warm_up(
+        self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
         """There is nothing to compile or choose."""

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from shoal_kernels.plain import PlainKernels
+from tests.support.interpreter import hasten_interpreter
 
 
 @pytest.fixture
@@ -15,8 +16,9 @@ def twin():
 
 
 @pytest.fixture
-def fused():
+def fused(monkeypatch):
     pytest.importorskip("triton")
+    hasten_interpreter(monkeypatch)
     from shoal_kernels.gpu import GpuKernels
 
     return GpuKernels()

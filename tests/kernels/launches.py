@@ -1,14 +1,16 @@
 """Runs the GPU kernels' own launch code on tensors without contents, and compiles whatever it launches.
 
 Triton reads TRITON_INTERPRET when it is imported, so this runs in a process of its own and prints its findings as JSON.
-To cover a new operation, call it from `step`.
+To cover a new operation, call it from one of `BUILDS`.
 """
 
 import importlib
 import json
 import pkgutil
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import torch
@@ -17,71 +19,119 @@ from triton.runtime import JITFunction, driver
 
 import shoal_kernels
 from shoal_kernels.gpu import GpuKernels
-from shoal_kernels.interface import AttentionShape, QKNorm
+from shoal_kernels.interface import AttentionShape, LatentShape, QKNorm, Routing
 from tests.kernels.inputs import make_batch, make_table, one_draw_each
+from tests.kernels.weights import random_experts, random_matrix
+
+FLOAT8 = torch.float8_e4m3fn
+TREES = {2: [-1, 0], 9: [-1] * 9}
+# (decode requests, their width, the context)
+LATER_DECODES = (1, 1, 131072), (1, 2, 100), (2, 16, 500), (7, 9, 2000), (16, 1, 16), (256, 1, 9000)
+LATER_TOKEN_COUNTS = 1, 15, 17, 32, 65, 256, 1024, 8191
 
 
-@dataclass(frozen=True)
-class Model:
-    shape: AttentionShape
-    dtype: torch.dtype
-    hidden: int
-    intermediate: int
-    vocab: int
-    qk_norm: bool
+def empty(*size, dtype=torch.bfloat16):
+    return torch.empty(size, dtype=dtype, device="meta")
 
 
-MODELS = {
-    "qwen3-8b": Model(AttentionShape(32, 8, 128, 0.088, None), torch.bfloat16, 4096, 12288, 151936, True),
-    "smollm2-135m": Model(AttentionShape(9, 3, 64, 0.125, None), torch.float32, 576, 1536, 49152, False),
-}
-# Attention alone, at the sizes that press hardest on shared memory or need padding.
-HEADS = {
-    f"{dim}-{dtype}": (AttentionShape(14, 2, dim, 0.1, 4096), getattr(torch, dtype))
-    for dim in (16, 64, 80, 96, 128, 256)
-    for dtype in ("float16", "bfloat16", "float32")
-}
+def indices(count):
+    return empty(2 * count, dtype=torch.int32)[count:]  # aligned for some counts and not for others
 
 
-def empty_cache(shape, dtype):
-    return torch.empty(2, 200_000, 16, shape.kv_heads, shape.head_dim, dtype=dtype, device="meta")
+# A build is a generator that yields once, when it has done all that a shard's warm-up would.
 
 
-def step(kernels, model, cache, batch, options=False):
-    def empty(*size, dtype=model.dtype):
-        return torch.empty(size, dtype=dtype, device="meta")
+def token_ops(kernels, hidden, intermediate, vocab):
+    for tokens in (1, *LATER_TOKEN_COUNTS):
+        x, wanted, options = empty(tokens, hidden), one_draw_each("meta", tokens), tokens % 2 == 0
+        kernels.rms_norm(x, empty(hidden), 1e-6)
+        kernels.add_rms_norm(x, x, empty(hidden), 1e-6)
+        kernels.swiglu(empty(tokens, 2 * intermediate))
+        kernels.find_sequels(empty(4, 100, dtype=torch.int32), indices(tokens), indices(tokens), tokens)
+        if options:
+            drafts, allowed = empty(tokens, 1, dtype=torch.int32), empty(tokens, 16, dtype=torch.int32)
+            wanted = replace(wanted, drafts=drafts, allowed=allowed)
+        kernels.sample(empty(tokens, vocab, dtype=torch.float32), make_table("meta", {}), wanted, options)
+        yield
 
-    shape, tokens, draws = model.shape, len(batch.positions), len(batch.rows)
-    hidden, weight = empty(tokens, model.hidden), empty(model.hidden)
-    kernels.rms_norm(hidden, weight, 1e-6)
-    kernels.add_rms_norm(hidden, hidden, weight, 1e-6)
-    kernels.swiglu(empty(tokens, 2 * model.intermediate))
 
-    norm = QKNorm(empty(shape.head_dim), empty(shape.head_dim), 1e-6) if model.qk_norm else None
-    qkv = empty(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-    slots = empty(2 * tokens, dtype=torch.int32)[tokens:]  # aligned for some token counts and not for others
-    queries = kernels.rope_and_store(qkv, norm, empty(8, shape.head_dim, dtype=torch.float32), slots, slots, cache)
+def attention(kernels, shape, dtype=torch.bfloat16, cache_dtype=None):
+    cache = empty(1 if shape.latent else 2, 200_000, 16, shape.kv_heads, shape.head_dim, dtype=cache_dtype or dtype)
+    kernels.warm_up(shape, cache, 8192, dtype)
+    layer = partial(latent_layer if shape.latent else attention_layer, kernels, shape, cache, dtype)
+    layer(make_batch("meta", [1]))
+    yield
+    for requests, width, context in LATER_DECODES:
+        chunks = [(3, 16), (300, 9000)][: requests % 3]
+        layer(replace(make_batch("meta", [16] * requests, width, chunks, tree=TREES.get(width)), max_kv_length=context))
+
+
+def attention_layer(kernels, shape, cache, dtype, batch):
+    slots, weight = indices(len(batch.positions)), empty(shape.head_dim, dtype=dtype)
+    qkv = empty(len(slots), (shape.heads + 2 * shape.kv_heads) * shape.head_dim, dtype=dtype)
+    cos_sin = empty(8, shape.head_dim, dtype=torch.float32)
+    queries = kernels.rope_and_store(qkv, QKNorm(weight, weight, 1e-6), cos_sin, slots, slots, cache)
     kernels.plan_attention(batch, shape, cache)(queries, cache)
 
-    kernels.find_sequels(empty(4, 100, dtype=torch.int32), slots, slots, draws)
-    wanted = one_draw_each("meta", draws)
-    if options:
-        wanted = replace(wanted, drafts=empty(draws, 1, dtype=torch.int32), allowed=empty(draws, 16, dtype=torch.int32))
-    kernels.sample(empty(draws, model.vocab, dtype=torch.float32), make_table("meta", {}), wanted, options)
+
+def latent_layer(kernels, shape, cache, dtype, batch):
+    slots, cos_sin = indices(len(batch.positions)), empty(8, 64, dtype=torch.float32)
+    queries, kv = empty(len(slots), shape.heads * 192 + 576, dtype=dtype).split([shape.heads * 192, 576], 1)
+    queries = queries.unflatten(1, (-1, 192))
+    kernels.latent_rope_and_store(queries, kv, empty(512, dtype=dtype), 1e-6, cos_sin, slots, slots, cache)
+    kernels.plan_latent_attention(batch, shape, cache)(queries, empty(shape.heads, 256, 512, dtype=dtype), cache)
 
 
-def later_steps(kernels, model, cache):
-    trees = {2: [-1, 0], 9: [-1] * 9}
-    for requests, width, context in (
-        (1, 1, 131072),
-        (1, 2, 100),
-        (2, 16, 500),
-        (7, 9, 2000),
-        (16, 1, 16),
-        (256, 1, 9000),
-    ):
-        batch = make_batch("meta", [16] * requests, width, [(3, 16)] * (requests % 3), tree=trees.get(width))
-        step(kernels, model, cache, replace(batch, max_kv_length=context), options=width > 1)
+def linear(kernels, form, size, dtype=torch.bfloat16):
+    matrix, bias = random_matrix(form, size, dtype, "meta"), empty(size[0], dtype=dtype)
+    yield from by_token_count(kernels, lambda tokens: kernels.linear(empty(tokens, size[1], dtype=dtype), matrix, bias))
+
+
+def experts(kernels, form, sizes, routing, dtype=torch.bfloat16):
+    (count, _, hidden), layer = sizes, random_experts(form, *sizes, dtype, "meta")
+    bias = empty(count, dtype=torch.float32) if routing.scoring == "sigmoid" else None
+
+    def run(tokens):
+        x = empty(tokens, hidden, dtype=dtype)
+        kernels.experts_mlp(x, layer, *kernels.route(x, empty(count, hidden, dtype=dtype), bias, routing))
+
+    yield from by_token_count(kernels, run)
+
+
+def by_token_count(kernels, run):
+    for tokens in kernels.warm_up_token_counts:
+        run(tokens)
+    yield
+    for tokens in LATER_TOKEN_COUNTS:
+        run(tokens)
+
+
+def deepseek_shape(heads):
+    return AttentionShape(heads, 1, 576, 0.135, None, LatentShape(512, 64, 128, 128))
+
+
+QWEN3_8B = AttentionShape(32, 8, 128, 0.088, None)
+QWEN3_ROUTING, R1_ROUTING = Routing(8, "softmax", True), Routing(8, "sigmoid", True, 2.5, 8, 4, 2)
+BUILDS = {
+    "qwen3-8b-tokens": (token_ops, 4096, 12288, 151936),
+    "qwen3-8b-attention": (attention, QWEN3_8B),
+    "qwen3-8b-fp8-cache": (attention, QWEN3_8B, torch.bfloat16, FLOAT8),
+    "r1-tp16-attention": (attention, deepseek_shape(8)),
+    "r1-attention-fp8-cache": (attention, deepseek_shape(128), torch.bfloat16, FLOAT8),
+    "r1-float32-attention": (attention, deepseek_shape(8), torch.float32),
+    "r1-tp16-linear": (linear, "fp8-128-128", (2112, 7168)),
+    "r1-tp16-experts": (experts, "fp8-128-128", (256, 128, 7168), R1_ROUTING),
+    "mixtral-tp8-experts": (experts, "plain", (8, 1792, 4096), Routing(2, "softmax", True)),
+    "v2-lite-experts": (experts, "plain", (64, 1408, 2048), Routing(6, "softmax", False)),
+    "qwen3-30b-experts": (experts, "plain", (128, 768, 2048), QWEN3_ROUTING),
+    "qwen3-30b-int4-experts": (experts, "int4-32", (128, 768, 2048), QWEN3_ROUTING),
+    "72b-tp2-linear": (linear, "int4-128", (8192, 14848), torch.float16),
+    "72b-tp2-act-order": (linear, "ordered-128", (8192, 14848)),
+} | {
+    # The sizes of heads that press hardest on shared memory or need padding.
+    f"{dim}-{dtype}": (attention, AttentionShape(14, 2, dim, 0.1, 4096), getattr(torch, dtype))
+    for dim, dtype in product((16, 64, 80, 96, 128, 256), ("float16", "bfloat16", "float32"))
+}
 
 
 def declared_kernels():
@@ -105,15 +155,12 @@ def main(capability, names):
     JITFunction.run = compile_only
     late = []
     for name in names:
-        kernels = GpuKernels()
-        shape, dtype = HEADS[name] if name in HEADS else (MODELS[name].shape, MODELS[name].dtype)
-        cache = empty_cache(shape, dtype)
-        kernels.warm_up(shape, cache, 8192)
-        if name in MODELS:
-            step(kernels, MODELS[name], cache, make_batch("meta", [1]))
-            warm = set(compiled)
-            later_steps(kernels, MODELS[name], cache)
-            late += [binary.name for key, (_, binary) in compiled.items() if key not in warm]
+        build, *arguments = BUILDS[name]
+        work = build(GpuKernels(), *arguments)
+        next(work)
+        warm = set(compiled)
+        list(work)
+        late += [binary.name for key, (_, binary) in compiled.items() if key not in warm]
 
     # A device function is covered if a compiled kernel calls it, which leaves its name in that kernel's IR.
     launched = {function for function, _ in compiled.values()}

@@ -15,15 +15,18 @@ from shoal_kernels.attention.flash import (
     attend_keys,
     empty_state,
     load_heads,
-    padded_dim,
+    padded,
     shape_arguments,
     store_heads,
+    value_dim,
 )
+from shoal_kernels.float8 import as_stored
 from shoal_kernels.interface import AttentionBatch, AttentionShape, WorkLimits
 from shoal_kernels.jit import ceil_div, kernel
 
 BUSY_PROGRAMS = 384  # about three for each multiprocessor of a large card
 MERGE_WIDTHS = (4, 16, 64)  # the merge is compiled for these numbers of splits
+MERGE_DIMS = 128
 ROW_TILES = (16, 64)
 # Even in a batch that fills the card, a request is split beyond this length, or it would finish long after the others.
 LONG_KEYS = 4096
@@ -31,39 +34,57 @@ LONG_SPLITS = 4
 
 
 def plan_decode(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> AttendInto:
-    requests, width = batch.decode_requests, batch.decode_width
-    request_rows, all_rows = width * shape.heads // shape.kv_heads, requests * width * shape.heads
-    head_bytes = padded_dim(shape) * cache.element_size()
-    # Products in float32 get no help from the tensor cores, and a tall tile of them spills registers.
-    rows = ROW_TILES[request_rows > ROW_TILES[0] and cache.element_size() < 4]
-    keys = min(64 if cache.element_size() < 4 else 32, 16384 // head_bytes)
-    stages = 5 if rows * head_bytes <= 16384 else 3
-    tiles = ceil_div(request_rows, rows)
+    return _plan(batch, shape, cache, batch.decode_requests, batch.decode_width, None)
 
-    wanted_splits = max(1, BUSY_PROGRAMS // (requests * tiles * shape.kv_heads))
+
+def plan_short_chunks(chunks: AttentionBatch, shape: AttentionShape, cache: Tensor) -> AttendInto:
+    """For a batch of prefill chunks alone, whose queries are too few to fill the card unless their keys are split."""
+    lengths = chunks.prefill_query_lengths
+    return _plan(chunks, shape, cache, len(lengths), max(lengths), chunks.query_starts)
+
+
+def _plan(
+    batch: AttentionBatch, shape: AttentionShape, cache: Tensor, requests: int, width: int, query_starts: Tensor | None
+) -> AttendInto:
+    """With `query_starts`, `width` is only the most queries that a request has."""
+    request_rows, dim = width * shape.heads // shape.kv_heads, value_dim(shape)
     long_splits = min(LONG_SPLITS, ceil_div(batch.max_kv_length, LONG_KEYS))
-    splits = max(1, min(max(wanted_splits, long_splits), ceil_div(batch.max_kv_length, keys), MERGE_WIDTHS[-1]))
-    merge_width = next(each for each in MERGE_WIDTHS if each >= splits)
-    merge_rows = MERGE_WIDTHS[-1] // merge_width
-
-    partial_rows = all_rows * splits if splits > 1 else 1
-    partials = cache.new_empty(partial_rows, shape.head_dim, dtype=torch.float32)
-    log_masses = cache.new_empty(partial_rows, dtype=torch.float32)
     tree = (batch.tree.starts, batch.tree.masks) if batch.tree else (None, None)
-    arguments = shape_arguments(shape, cache)
+    rotary_dim = shape.head_dim - dim
+    arguments = shape_arguments(shape, cache) | {"ROTARY": rotary_dim, "BLOCK_ROTARY": padded(rotary_dim)}
 
     def attend(queries: Tensor, cache: Tensor, out: Tensor) -> None:
-        _decode[(requests * tiles * shape.kv_heads, splits)](
-            queries, cache, out, partials, log_masses, batch.page_table, batch.page_table.stride(0), batch.rows,
-            batch.kv_lengths, batch.positions, *tree, width, wanted_splits,
+        rows, keys, stages = _tile(shape, request_rows, queries.element_size())
+        programs, all_rows = requests * ceil_div(request_rows, rows) * shape.kv_heads, len(queries) * shape.heads
+        wanted_splits = max(1, BUSY_PROGRAMS // programs)
+        splits = max(1, min(max(wanted_splits, long_splits), ceil_div(batch.max_kv_length, keys), MERGE_WIDTHS[-1]))
+        partial_rows = all_rows * splits if splits > 1 else 1
+        partials = out.new_empty(partial_rows, dim, dtype=torch.float32)
+        log_masses = partials.new_empty(partial_rows)
+        _decode[(programs, splits)](
+            queries, as_stored(cache), out, partials, log_masses, batch.page_table, batch.page_table.stride(0),
+            batch.rows, batch.kv_lengths, batch.positions, query_starts, *tree, width, wanted_splits,
             **arguments, ROWS=rows, KEYS=keys, LONG=LONG_KEYS, num_stages=stages,
         )  # fmt: skip
         if splits > 1:
-            _merge[(ceil_div(all_rows, merge_rows),)](
-                partials, log_masses, out, all_rows, splits, shape.head_dim, merge_rows, merge_width, padded_dim(shape)
+            merge_width = next(each for each in MERGE_WIDTHS if each >= splits)
+            merge_rows = MERGE_WIDTHS[-1] // merge_width
+            block = min(padded(dim), MERGE_DIMS)
+            _merge[(ceil_div(all_rows, merge_rows), ceil_div(dim, block))](
+                partials, log_masses, out, all_rows, splits, dim, merge_rows, merge_width, block
             )
 
     return attend
+
+
+def _tile(shape: AttentionShape, request_rows: int, element_bytes: int) -> tuple[int, int, int]:
+    """Rows, keys and stages."""
+    if shape.latent:  # Sixteen rows of results 512 wide are all that the registers hold.
+        return (ROW_TILES[0], 32, 3) if element_bytes < 4 else (ROW_TILES[0], 16, 1)
+    head_bytes = padded(shape.head_dim) * element_bytes
+    # Products in float32 get no help from the tensor cores, and a tall tile of them spills registers.
+    rows = ROW_TILES[request_rows > ROW_TILES[0] and element_bytes < 4]
+    return rows, min(64 if element_bytes < 4 else 32, 16384 // head_bytes), 5 if rows * head_bytes <= 16384 else 3
 
 
 def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:
@@ -74,17 +95,23 @@ def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:
 @kernel("queries", "cache", "out", "partials", "part_stride")
 def _decode(
     queries, cache, out, partials, log_masses, page_table, page_table_stride, table_rows, kv_lengths, positions,
-    tree_starts, tree_masks, width, wanted_splits, part_stride, scale, window,
+    query_starts, tree_starts, tree_masks, width, wanted_splits, part_stride, scale, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, LONG: tl.constexpr,
+    ROTARY: tl.constexpr, BLOCK_ROTARY: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LONG: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(width * GROUP, ROWS)
     kv_head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     request, split, splits = tile // tiles, tl.program_id(1), tl.num_programs(1)
+    first_token = request * width
+    if query_starts is not None:
+        first_token = tl.load(query_starts + request) - tl.load(query_starts)
+        width = tl.load(query_starts + request + 1) - tl.load(query_starts + request)
+        if tile % tiles * ROWS >= width * GROUP:
+            return
     row = tile % tiles * ROWS + tl.arange(0, ROWS)
     live = row < width * GROUP
     row = tl.minimum(row, width * GROUP - 1)
-    token = request * width + row // GROUP
+    token = first_token + row // GROUP
     heads = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
 
     length, position = tl.load(kv_lengths + request), tl.load(positions + token)
@@ -102,10 +129,12 @@ def _decode(
     if (split == 0) | (start < length):
         pages = page_table + tl.load(table_rows + request).to(tl.int64) * page_table_stride
         peak, mass, total = empty_state(ROWS, BLOCK_DIM)
+        query = load_heads(queries, heads, DIM + ROTARY, DIM, BLOCK_DIM)
         peak, mass, total = attend_keys(
-            load_heads(queries, heads, DIM, BLOCK_DIM), peak, mass, total, cache, part_stride, pages, kv_head,
+            query, peak, mass, total, cache, part_stride, pages, kv_head,
             start, tl.minimum(start + share, length), scale, position, window, tree_start,
             None if tree_masks is None else tl.load(tree_masks + token), KV_HEADS, DIM, PAGE, KEYS,
+            None if ROTARY == 0 else load_heads(queries + DIM, heads, DIM + ROTARY, ROTARY, BLOCK_ROTARY), ROTARY,
         )  # fmt: skip
         mass = tl.where(mass == 0, 1.0, mass)
         if span <= share:
@@ -122,14 +151,15 @@ def _merge(
     DIM: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     heads = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    split, dims = tl.arange(0, SPLITS)[None, :], tl.arange(0, BLOCK_DIM)[None, None, :]
+    split, dims = tl.arange(0, SPLITS)[None, :], tl.program_id(1) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)[None, :]
     parts = heads[:, None] * splits + split
     log_mass = tl.load(log_masses + parts, mask=(heads[:, None] < all_rows) & (split < splits), other=float("-inf"))
     written = log_mass != float("-inf")
     if tl.max(written.to(tl.int32)) == 0:
         return
-    vectors = tl.load(partials + parts[:, :, None] * DIM + dims, mask=written[:, :, None] & (dims < DIM), other=0.0)
+    inside = written[:, :, None] & (dims < DIM)[:, None, :]
+    vectors = tl.load(partials + parts[:, :, None] * DIM + dims[:, None, :], mask=inside, other=0.0)
     weights = tl.exp2(log_mass - tl.maximum(tl.max(log_mass, 1), NO_PEAK)[:, None])
     mass = tl.sum(weights, 1)
     merged = tl.sum(vectors * weights[:, :, None], 1) / tl.where(mass == 0, 1.0, mass)[:, None]
-    store_heads(out, heads, merged, mass != 0, DIM, BLOCK_DIM)
+    tl.store(out + heads[:, None] * DIM + dims, merged, mask=(mass != 0)[:, None] & (dims < DIM))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import triton.language as tl
 from torch import Tensor
 
+from shoal_kernels.float8 import widen
 from shoal_kernels.interface import AttentionShape
 from shoal_kernels.jit import device_function, next_power_of_two
 
@@ -21,8 +22,13 @@ NO_WINDOW = 1 << 30
 NO_PEAK = tl.constexpr(-1e30)
 
 
-def padded_dim(shape: AttentionShape) -> int:
-    return max(16, next_power_of_two(shape.head_dim))
+def padded(dim: int) -> int:
+    return max(16, next_power_of_two(dim))
+
+
+def value_dim(shape: AttentionShape) -> int:
+    """With absorbed weights, a latent is the value, and also the key as far as its rotary part."""
+    return shape.latent.latent_dim if shape.latent else shape.head_dim
 
 
 def shape_arguments(shape: AttentionShape, cache: Tensor) -> dict[str, float]:
@@ -32,18 +38,18 @@ def shape_arguments(shape: AttentionShape, cache: Tensor) -> dict[str, float]:
         "window": min(shape.window or NO_WINDOW, NO_WINDOW),
         "KV_HEADS": shape.kv_heads,
         "GROUP": shape.heads // shape.kv_heads,
-        "DIM": shape.head_dim,
+        "DIM": value_dim(shape),
         "PAGE": cache.shape[2],
-        "BLOCK_DIM": padded_dim(shape),
+        "BLOCK_DIM": padded(value_dim(shape)),
     }
 
 
 @device_function
-def load_heads(base, heads, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+def load_heads(base, heads, STRIDE: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
     """Loads the vectors numbered `heads` (int64), padded with zeros."""
     dims = tl.arange(0, BLOCK_DIM)[None, :]
-    pointers = base + heads[:, None] * DIM + dims
-    return tl.load(pointers) if DIM == BLOCK_DIM else tl.load(pointers, mask=dims < DIM, other=0.0)
+    pointers = base + heads[:, None] * STRIDE + dims
+    return tl.load(pointers) if DIM == BLOCK_DIM else tl.load(pointers, mask=dims < DIM, other=0)
 
 
 @device_function
@@ -62,6 +68,7 @@ def empty_state(ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr):
 def attend_keys(
     query, peak, mass, total, cache, part_stride, pages, kv_head, start, end, scale, positions, window, tree_start,
     tree_masks, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+    rotary_query=None, ROTARY: tl.constexpr = 0,
 ):  # fmt: skip
     """Folds keys `start` to `end` into the state. Without `positions`, all are visible and fill whole blocks."""
     for first in range(start, end, KEYS):
@@ -69,9 +76,15 @@ def attend_keys(
         # Past the end this reads the last key again, which is then masked.
         held = tl.minimum(index, end - 1)
         heads = (tl.load(pages + held // PAGE).to(tl.int64) * PAGE + held % PAGE) * KV_HEADS + kv_head
-        keys = load_heads(cache, heads, DIM, query.shape[1])
-        values = load_heads(cache + part_stride, heads, DIM, query.shape[1])
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+        keys = widen(load_heads(cache, heads, DIM + ROTARY, DIM, query.shape[1]), query.dtype)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if rotary_query is None:
+            values = widen(load_heads(cache + part_stride, heads, DIM, DIM, query.shape[1]), query.dtype)
+        else:
+            values = keys
+            rotary_keys = load_heads(cache + DIM, heads, DIM + ROTARY, ROTARY, rotary_query.shape[1])
+            scores = tl.dot(rotary_query, tl.trans(widen(rotary_keys, query.dtype)), scores, input_precision="ieee")
+        scores *= scale
         if positions is not None:
             behind = positions[:, None] - index[None, :]
             visible = (behind >= 0) & (behind < window)
@@ -80,9 +93,13 @@ def attend_keys(
                 bit = (tree_masks[:, None] >> tl.minimum(tl.maximum(node, 0), 63).to(tl.int64)) & 1
                 visible = tl.where(node >= 0, bit == 1, visible)
             scores = tl.where(visible & (index < end)[None, :], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
+        peak, mass, total = fold(scores, values, peak, mass, total)
     return peak, mass, total
+
+
+@device_function
+def fold(scores, values, peak, mass, total):
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+    return new_peak, mass * decay + tl.sum(weights, 1), total

@@ -1,7 +1,6 @@
 """Attention on a GPU: Triton everywhere, and FlashInfer where warm-up found it faster."""
 
 import logging
-from dataclasses import replace
 from importlib.metadata import version
 
 import torch
@@ -18,7 +17,7 @@ from shoal_kernels.attention.choice import (
     prefers_flashinfer,
 )
 from shoal_kernels.attention.flash import AttendInto
-from shoal_kernels.interface import AttentionBatch, AttentionShape, PlannedAttention, Tree, WorkLimits
+from shoal_kernels.interface import AttentionBatch, AttentionShape, PlannedAttention, WorkLimits
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +35,8 @@ class GpuAttention:
     def __init__(self) -> None:
         self._rivals: dict[AttentionShape, tuple[measure.Planner, Verdicts]] = {}
 
-    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int) -> None:
-        compile_triton(shape, cache)
+    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
+        compile_triton(shape, cache, dtype)
         if cache.is_cuda and flashinfer.supports(shape, cache.dtype):
             self.try_flashinfer(shape, cache, max_prefill_tokens, torch.cuda.get_device_name(cache.device))
 
@@ -91,19 +90,9 @@ class GpuAttention:
         return rival if prefers_flashinfer(verdicts, phase, *host_lengths(phase, batch)) else plan_triton
 
 
-def compile_triton(shape: AttentionShape, cache: Tensor) -> None:
-    """Runs every variant that a step can: each tile height with and without a tree, each merge width, and prefill."""
-
-    def run(phase: Phase, batch: AttentionBatch) -> None:
-        queries = measure.make_queries(batch, shape, cache)
-        plan_triton(phase, batch, shape, cache)(queries, cache, torch.empty_like(queries))
-
-    for width in (1, decode.ROW_TILES[0] + 1):
-        batch = measure.make_batch(Case("decode", 1, width, width), cache)
-        run("decode", batch)
-        run("decode", replace(batch, tree=Tree(batch.kv_lengths, batch.positions.long())))
-    # The bound on the length decides how many splits a lone request gets.
-    lone = measure.make_batch(Case("decode", 1, 1, 1), cache)
-    for bound in (32, 128, 256, 1024, 4096):
-        run("decode", replace(lone, max_kv_length=bound))
-    run("prefill", measure.make_batch(Case("prefill", 1, 1, 1), cache))
+def compile_triton(shape: AttentionShape, cache: Tensor, dtype: torch.dtype) -> None:
+    """Runs every variant that a step can."""
+    for batch in (*measure.decode_variants(cache), measure.make_batch(Case("prefill", 1, 1, 1), cache)):
+        queries = cache.new_zeros(len(batch.positions), shape.heads, shape.head_dim, dtype=dtype)
+        attend = plan_triton("decode" if batch.decode_requests else "prefill", batch, shape, cache)
+        attend(queries, cache, torch.empty_like(queries))

@@ -2,15 +2,16 @@
 
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from shoal_kernels.attention.choice import Case, Phase
+from shoal_kernels.attention.decode import ROW_TILES
 from shoal_kernels.attention.flash import AttendInto
-from shoal_kernels.interface import AttentionBatch, AttentionShape
+from shoal_kernels.interface import AttentionBatch, AttentionShape, Tree
 from shoal_kernels.jit import ceil_div
 
 Planner = Callable[[Phase, AttentionBatch, AttentionShape, Tensor], AttendInto]
@@ -32,7 +33,8 @@ def make_batch(case: Case, cache: Tensor) -> AttentionBatch:
     """Fills the pages that it uses with random values. In a small cache, requests share pages."""
     pages_each = ceil_div(case.kv_length, cache.shape[2])
     pages = min(cache.shape[1], case.requests * pages_each)
-    cache[:, :pages].normal_()
+    if cache.dtype != torch.float8_e4m3fn:  # Torch draws no float8, and such a cache is never timed.
+        cache[:, :pages].normal_()
 
     def count(stop: int) -> Tensor:
         return torch.arange(stop, dtype=torch.int32, device=cache.device)
@@ -53,6 +55,18 @@ def make_batch(case: Case, cache: Tensor) -> AttentionBatch:
         prefill_kv_lengths=() if decoding else kv_lengths,
         decode_kv_lengths=kv_lengths if decoding else None,
     )
+
+
+def decode_variants(cache: Tensor) -> Iterator[AttentionBatch]:
+    """Between them, these reach each tile height with and without a tree, and each merge width."""
+    for width in (1, ROW_TILES[0] + 1):
+        batch = make_batch(Case("decode", 1, width, width), cache)
+        yield batch
+        yield replace(batch, tree=Tree(batch.kv_lengths, batch.positions.long()))
+    # The bound on the length decides how many splits a lone request gets.
+    lone = make_batch(Case("decode", 1, 1, 1), cache)
+    for bound in (32, 128, 256, 1024, 4096):
+        yield replace(lone, max_kv_length=bound)
 
 
 def make_queries(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> Tensor:

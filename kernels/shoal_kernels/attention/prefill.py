@@ -9,33 +9,36 @@ from shoal_kernels.attention.flash import (
     attend_keys,
     empty_state,
     load_heads,
-    padded_dim,
+    padded,
     shape_arguments,
     store_heads,
 )
+from shoal_kernels.float8 import as_stored
 from shoal_kernels.interface import AttentionBatch, AttentionShape
 from shoal_kernels.jit import kernel
 
 
 def plan_prefill(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> AttendInto:
-    dim = padded_dim(shape)
-    # Every choice fits the 99 KiB of shared memory that the smallest supported cards give a program.
-    if cache.element_size() == 4:
-        rows, keys, warps = (32, 32, 4) if dim <= 128 else (16, 16, 4)
-    else:
-        rows, keys, warps = (128, 64, 4 if dim <= 64 else 8) if dim <= 128 else (64, 32, 4)
     first, requests = batch.decode_requests, len(batch.prefill_query_lengths)
-    tiles = sum(batch.prefill_query_lengths) * (shape.heads // shape.kv_heads) // rows + requests
+    all_rows = sum(batch.prefill_query_lengths) * (shape.heads // shape.kv_heads)
     chunks = batch.query_starts[first:], batch.kv_lengths[first:], batch.rows[first:], requests
     arguments = shape_arguments(shape, cache)
 
     def attend(queries: Tensor, cache: Tensor, out: Tensor) -> None:
-        _prefill[(tiles * shape.kv_heads,)](
-            queries, cache, out, batch.page_table, batch.page_table.stride(0), *chunks,
+        rows, keys, warps = _tile(padded(shape.head_dim), queries.element_size())
+        _prefill[((all_rows // rows + requests) * shape.kv_heads,)](
+            queries, as_stored(cache), out, batch.page_table, batch.page_table.stride(0), *chunks,
             **arguments, ROWS=rows, KEYS=keys, num_warps=warps, num_stages=3,
         )  # fmt: skip
 
     return attend
+
+
+def _tile(dim: int, element_bytes: int) -> tuple[int, int, int]:
+    """Rows, keys and warps. Each fits the 99 KiB of shared memory that the smallest supported cards give a program."""
+    if element_bytes == 4:
+        return (32, 32, 4) if dim <= 128 else (16, 16, 4)
+    return (128, 64, 4 if dim <= 64 else 8) if dim <= 128 else (64, 32, 4)
 
 
 @kernel("queries", "cache", "out", "part_stride")
@@ -66,7 +69,7 @@ def _prefill(
     live = row < tokens * GROUP
     row = tl.minimum(row, tokens * GROUP - 1)
     heads = ((first_token + row // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
-    query = load_heads(queries, heads, DIM, BLOCK_DIM)
+    query = load_heads(queries, heads, DIM, DIM, BLOCK_DIM)
     pages = page_table + tl.load(table_rows + request).to(tl.int64) * page_table_stride
 
     cached = tl.load(kv_lengths + request) - tokens

@@ -2,6 +2,7 @@
 import triton.language as tl
 from torch import Tensor
 
+from shoal_kernels.float8 import as_stored, narrow
 from shoal_kernels.interface import QKNorm
 from shoal_kernels.jit import ceil_div, kernel, next_power_of_two
 
@@ -17,7 +18,7 @@ def rope_and_store(
     queries = qkv.new_empty(tokens, heads, head_dim)
     weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
     _rope_and_store[(tokens, ceil_div(all_heads, BLOCK_HEADS))](
-        qkv.contiguous(), *weights, cos_sin, positions, slots, queries, cache, cache.stride(0),
+        qkv.contiguous(), *weights, cos_sin, positions, slots, queries, as_stored(cache), cache.stride(0),
         heads, kv_heads, head_dim, BLOCK_HEADS, next_power_of_two(head_dim // 2),
     )  # fmt: skip
     return queries
@@ -49,8 +50,8 @@ def _rope_and_store(
 
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * DIM + pair
     cos, sin = tl.load(angles, mask=in_head, other=0.0), tl.load(angles + HALF, mask=in_head, other=0.0)
-    new_low = tl.where(is_value, raw_low, low * cos - high * sin)
-    new_high = tl.where(is_value, raw_high, high * cos + low * sin)
+    new_low = tl.where(is_value, raw_low, low * cos - high * sin).to(qkv.dtype.element_ty)
+    new_high = tl.where(is_value, raw_high, high * cos + low * sin).to(qkv.dtype.element_ty)
 
     to_queries = queries + (token * HEADS + head) * DIM + pair
     tl.store(to_queries, new_low, mask=inside & is_query)
@@ -58,5 +59,5 @@ def _rope_and_store(
     kv_head = tl.where(is_value, head - KV_HEADS, head) - HEADS
     slot = tl.load(slots + token).to(tl.int64)
     to_cache = cache + is_value.to(tl.int64) * part_stride + (slot * KV_HEADS + kv_head) * DIM + pair
-    tl.store(to_cache, new_low, mask=inside & (head >= HEADS))
-    tl.store(to_cache + HALF, new_high, mask=inside & (head >= HEADS))
+    tl.store(to_cache, narrow(new_low, cache.dtype.element_ty), mask=inside & (head >= HEADS))
+    tl.store(to_cache + HALF, narrow(new_high, cache.dtype.element_ty), mask=inside & (head >= HEADS))

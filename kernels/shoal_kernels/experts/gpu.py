@@ -1,0 +1,149 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
+"""The experts' MLPs as two grouped products, whose grids depend on the count of tokens alone.
+
+A pair is one of a token's choices, numbered token * top_k + choice, and it has a row of its own in each product's
+result. A tile's rows are pairs of one expert. Nothing is added atomically, so every run gives the same bits.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from shoal_kernels.interface import Routing
+from shoal_kernels.jit import ceil_div, device_function, kernel, next_power_of_two
+from shoal_kernels.linear.gpu import BLOCK_SUMS, split_bytes
+from shoal_kernels.linear.product import (
+    activations,
+    activations_bytes,
+    matrix_tensors,
+    multiply,
+    place_tile,
+    size_arguments,
+    store_tile,
+)
+from shoal_kernels.linear.tiles import CLASS_SIZES, choose_tile, class_size, slim
+from shoal_kernels.matrix import Experts, Matrix
+
+BLOCK_PAIRS = 2048
+
+
+def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor) -> Tensor:
+    (tokens, top_k), (held, _, hidden) = ids.shape, experts.gate.shape
+    pairs, size = tokens * top_k, class_size(tokens)
+    queues = counts = None
+    if size > CLASS_SIZES[0]:
+        queues, counts = ids.new_empty(held, tokens), ids.new_empty(held)
+        _queue_pairs[(held,)](ids, queues, counts, tokens, pairs, experts.first, BLOCK_PAIRS, num_warps=8)
+    busy_rows = min(size, 3 * size * top_k // (2 * experts.total))  # half as many again as the average expert has
+
+    def project(source: Tensor, matrix: Matrix, up: Matrix | None) -> Tensor:
+        tile = choose_tile(matrix, x.dtype, busy_rows)
+        if up is not None and queues is None:
+            tile = slim(tile, matrix)
+        tiles = pairs if queues is None else min(pairs, pairs // tile.rows + held)
+        out = x.new_empty(pairs, matrix.shape[1])
+        _project[(tiles * ceil_div(matrix.shape[1], tile.outputs),)](
+            *activations(source, matrix, tokens), matrix_tensors(matrix), None if up is None else matrix_tensors(up),
+            out, ids, queues, counts, tokens, experts.first, held, top_k, next_power_of_two(held),
+            next_power_of_two(top_k), **size_arguments(matrix, tile),
+        )  # fmt: skip
+        return out
+
+    results, out = project(project(x, experts.gate, experts.up), experts.down, None), torch.empty_like(x)
+    _combine[(tokens, ceil_div(hidden, BLOCK_SUMS))](
+        results, ids, shares, out, experts.first, held, hidden, top_k, BLOCK_SUMS
+    )
+    return out
+
+
+def workspace_bytes(experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype) -> int:
+    (held, width, hidden), pairs = experts.gate.shape, tokens * routing.top_k
+    router = torch.empty(experts.total, hidden, dtype=dtype, device="meta")
+    logits = max(split_bytes(router, tokens, dtype), 4 * tokens * experts.total)
+    rounded = max(activations_bytes(experts.gate, tokens), activations_bytes(experts.down, pairs))
+    running = 4 * held * (tokens + 1) + pairs * (width + hidden) * dtype.itemsize + rounded
+    return 8 * pairs + max(logits, running)
+
+
+@kernel()
+def _queue_pairs(ids, queues, counts, tokens, pairs, first, BLOCK: tl.constexpr):
+    """Lists one expert's pairs. A token chooses an expert at most once, so a queue has room for all of them."""
+    expert = tl.program_id(0)
+    queue, count = queues + expert.to(tl.int64) * tokens, tl.zeros_like(expert)
+    for start in range(0, pairs, BLOCK):
+        pair = start + tl.arange(0, BLOCK)
+        ours = (tl.load(ids + pair, mask=pair < pairs, other=-1) == first + expert).to(tl.int32)
+        place = count + tl.cumsum(ours, 0) - 1
+        tl.store(queue + place, pair, mask=(ours == 1) & (place < tokens))
+        count += tl.sum(ours)
+    tl.store(counts + expert, tl.minimum(count, tokens))
+
+
+@kernel("x", "matrix", "up", "out")
+def _project(
+    x, x_scales, matrix, up, out, ids, queues, counts, tokens, first,
+    HELD: tl.constexpr, TOP_K: tl.constexpr, BLOCK_HELD: tl.constexpr, BLOCK_K: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """With `up`, `matrix` is the gate, `x` has a row for each token, and SwiGLU is applied. Otherwise its rows are
+    pairs."""
+    STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+    tile, outputs = place_tile(OUTPUTS, COLUMNS)
+    if queues is None:
+        expert, pairs = _find_pairs(tile, ids, tokens, first, TOP_K, BLOCK_K, ROWS)
+    else:
+        expert, pairs = _take_pairs(tile, queues, counts, tokens, HELD, BLOCK_HELD, ROWS)
+    if (expert < 0) | (expert >= HELD):
+        return
+
+    live, pairs, expert = pairs >= 0, pairs.to(tl.int64), expert.to(tl.int64)
+    rows = pairs if up is None else pairs // TOP_K
+    total = multiply(
+        x, x_scales, rows, live, matrix, expert, outputs, 0, STEPS, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH
+    )
+    if up is not None:
+        gate = (total * tl.sigmoid(total)).to(out.dtype.element_ty)  # Rounded, it takes half the registers.
+        total = gate * multiply(
+            x, x_scales, rows, live, up, expert, outputs, 0, STEPS, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH
+        )
+    store_tile(out, total.to(out.dtype.element_ty), pairs, live, outputs, OUTPUTS)
+
+
+@device_function
+def _find_pairs(tile, ids, tokens, first, TOP_K: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr):
+    """Tokens that fit one tile need no queues. Each pair has a tile, and an expert's first pair serves all of its."""
+    token, choice = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    pair, wanted = token * TOP_K + choice, tl.load(ids + tile)
+    real = (token < tokens) & (choice < TOP_K)
+    pairs = tl.max(tl.where(real & (tl.load(ids + pair, mask=real, other=0) == wanted), pair, -1), 1)
+    earliest = tl.min(tl.where(pairs >= 0, pairs, tile))
+    return tl.where(earliest == tile, wanted - first, -1), pairs
+
+
+@device_function
+def _take_pairs(tile, queues, counts, tokens, HELD: tl.constexpr, BLOCK_HELD: tl.constexpr, ROWS: tl.constexpr):
+    """The experts' tiles lie end to end. One past them all gets an expert that is not held."""
+    experts = tl.arange(0, BLOCK_HELD)
+    count = tl.load(counts + experts, mask=experts < HELD, other=0)
+    tiles = (count + ROWS - 1) // ROWS
+    passed = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(passed.to(tl.int32))
+    place = (tile - tl.sum(tl.where(passed, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    queued = place < tl.sum(tl.where(experts == expert, count, 0))
+    return expert, tl.load(queues + expert.to(tl.int64) * tokens + place, mask=queued, other=-1)
+
+
+@kernel("results", "out")
+def _combine(
+    results, ids, shares, out, first, HELD: tl.constexpr, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        expert = tl.load(ids + pair) - first
+        held = (expert >= 0) & (expert < HELD)  # The other pairs' rows were never written.
+        result = tl.load(results + pair * HIDDEN + columns, mask=held & (columns < HIDDEN), other=0.0)
+        total += result.to(tl.float32) * tl.load(shares + pair, mask=held, other=0.0)
+    tl.store(out + token * HIDDEN + columns, total, mask=columns < HIDDEN)

@@ -1,0 +1,182 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
+"""One tile of a product with a matrix in any form, which dense layers and experts share.
+
+A tile is [outputs, rows], the transpose of the result. That makes the weights the tensor cores' first operand, which
+they take from registers, where the weights were unpacked. It also lets a tile have as few as 16 rows.
+"""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from shoal_kernels import float8
+from shoal_kernels.float8 import LARGEST, narrow, widen
+from shoal_kernels.jit import ceil_div, device_function, kernel
+from shoal_kernels.linear.tiles import CLASS_SIZES, Tile
+from shoal_kernels.matrix import Fp8Matrix, Int4Matrix, Matrix
+
+ROUNDED_AT_ONCE = 1024
+
+
+def matrix_tensors(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The values, scales, zeros and input groups. A kernel tells the forms apart by which of them are there."""
+    if isinstance(matrix, Int4Matrix):
+        return matrix.packed.view(torch.uint8), matrix.scales, matrix.zeros, matrix.input_groups
+    if isinstance(matrix, Fp8Matrix):
+        return matrix.values.view(torch.uint8), matrix.scales, None, None
+    return matrix, None, None, None
+
+
+def size_arguments(matrix: Matrix, tile: Tile) -> dict[str, Any]:
+    """A scale covers RUN inputs of BAND outputs, and each output has RUNS scales."""
+    run, band, runs = 1, 1, 1
+    if isinstance(matrix, Int4Matrix):
+        run, runs = matrix.group_size, matrix.scales.shape[-2]
+    elif isinstance(matrix, Fp8Matrix):
+        run, band, runs = matrix.block_inputs, matrix.block_outputs, matrix.scales.shape[-1]
+    outputs, inputs = matrix.shape[-2:]
+    sizes = {"OUTPUTS": outputs, "INPUTS": inputs, "RUN": run, "BAND": band, "RUNS": runs}
+    blocks = {"ROWS": tile.rows, "COLUMNS": tile.outputs, "DEPTH": tile.inputs}
+    return sizes | blocks | {"num_warps": tile.warps, "num_stages": tile.stages}
+
+
+def activations(x: Tensor, matrix: Matrix, tokens: int) -> tuple[Tensor, Tensor | None]:
+    """`x` as it is, or as float8 with a scale for each row and block of inputs.
+
+    The fewest tokens wait only for the weights to arrive, so rounding them would cost a launch and gain nothing.
+    """
+    fits = isinstance(matrix, Fp8Matrix) and matrix.block_inputs >= 32 and x.element_size() == 2
+    if not (fits and tokens > CLASS_SIZES[0] and float8.card_has_float8()):
+        return x, None
+    assert isinstance(matrix, Fp8Matrix)
+    (rows, inputs), run = x.shape, matrix.block_inputs
+    rounded = torch.empty_like(x, dtype=torch.uint8)
+    scales = x.new_empty(rows, ceil_div(inputs, run), dtype=torch.float32)
+    _round[(rows, ceil_div(inputs, ROUNDED_AT_ONCE))](x, rounded, scales, inputs, run, ROUNDED_AT_ONCE // run)
+    return rounded, scales
+
+
+def activations_bytes(matrix: Matrix, rows: int) -> int:
+    if not isinstance(matrix, Fp8Matrix):
+        return 0
+    return rows * (matrix.shape[-1] + 4 * matrix.scales.shape[-1])
+
+
+@kernel("x", "rounded")
+def _round(x, rounded, scales, INPUTS: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr):
+    RUNS: tl.constexpr = (INPUTS + RUN - 1) // RUN
+    row, run = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inputs = run[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    values = tl.load(x + row * INPUTS + inputs, mask=inputs < INPUTS, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / LARGEST
+    tl.store(rounded + row * INPUTS + inputs, narrow(values / scale[:, None], tl.uint8), mask=inputs < INPUTS)
+    tl.store(scales + row * RUNS + run, scale, mask=run < RUNS)
+
+
+@device_function
+def place_tile(OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr):
+    """This program's tile of rows, and its outputs. Neighbours cover a patch of the result, so they share loads."""
+    ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    program = tl.program_id(0)
+    down, across = tl.swizzle2d(program // ACROSS, program % ACROSS, tl.num_programs(0) // ACROSS, ACROSS, 8)
+    return down, across * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@device_function
+def multiply(
+    x, x_scales, rows, live, matrix, expert, outputs, first_step, last_step,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Sums over steps of DEPTH inputs, in float32. `rows` and `expert` are int64, and rows not `live` give zeros."""
+    values, scales, zeros, input_groups = matrix
+    WIDTH: tl.constexpr = INPUTS if zeros is None else INPUTS // 2  # int4 has two inputs to a byte
+    STEP: tl.constexpr = DEPTH if zeros is None else DEPTH // 2
+    held = outputs < OUTPUTS
+    x += rows[None, :] * INPUTS
+    values += (expert * OUTPUTS + outputs[:, None]) * WIDTH
+    if zeros is not None:
+        scales += expert * RUNS * OUTPUTS + outputs[:, None]
+        zeros += expert * RUNS * OUTPUTS + outputs[:, None]
+        if input_groups is None:
+            # These loads are too narrow for Triton to start them early, so each step makes the next one's.
+            next_scale, next_zero = _load_runs(scales, zeros, held, first_step, OUTPUTS, RUN, RUNS, DEPTH)
+    elif scales is not None:
+        scales += (expert * ((OUTPUTS + BAND - 1) // BAND) + outputs // BAND) * RUNS
+
+    total = tl.zeros([outputs.shape[0], rows.shape[0]], tl.float32)
+    for step in range(first_step, last_step):
+        inputs, places = step * DEPTH + tl.arange(0, DEPTH), step * STEP + tl.arange(0, STEP)
+        own = tl.load(x + inputs[:, None], mask=live[None, :] & (inputs < INPUTS)[:, None], other=0)
+        weights = tl.load(values + places[None, :], mask=held[:, None] & (places < WIDTH)[None, :], other=0)
+        if zeros is not None:
+            if input_groups is None:
+                scale, zero = next_scale, next_zero
+                next_scale, next_zero = _load_runs(scales, zeros, held, step + 1, OUTPUTS, RUN, RUNS, DEPTH)
+            else:
+                group = tl.load(input_groups + expert * INPUTS + inputs, mask=inputs < INPUTS, other=0)
+                scale, zero = _load_groups(scales, zeros, group, held[:, None], OUTPUTS)
+            total = tl.dot(_dequantize(weights, scale, zero, own.dtype), own, total, input_precision="ieee")
+        elif scales is not None:
+            run = step * DEPTH // RUN
+            factor = tl.load(scales + run, mask=held, other=0.0)[:, None]
+            if x_scales is None:
+                part = tl.dot(widen(weights, own.dtype), own, input_precision="ieee")
+            else:
+                part = tl.dot(weights.to(tl.float8e4nv, bitcast=True), own.to(tl.float8e4nv, bitcast=True))
+                part *= tl.load(x_scales + rows * RUNS + run, mask=live, other=0.0)[None, :]
+            total += part * factor
+        else:
+            total = tl.dot(weights, own, total, input_precision="ieee")
+    return total
+
+
+@device_function
+def store_tile(out, tile, rows, live, outputs, OUTPUTS: tl.constexpr):
+    mask = live[:, None] & (outputs < OUTPUTS)[None, :]
+    tl.store(out + rows[:, None] * OUTPUTS + outputs[None, :], tl.trans(tile), mask=mask)
+
+
+@device_function
+def _load_runs(
+    scales, zeros, held, step, OUTPUTS: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr, DEPTH: tl.constexpr
+):
+    group = step * DEPTH // RUN + tl.arange(0, (DEPTH + RUN - 1) // RUN)
+    return _load_groups(scales, zeros, group, held[:, None] & (group < RUNS)[None, :], OUTPUTS)
+
+
+@device_function
+def _load_groups(scales, zeros, group, mask, OUTPUTS: tl.constexpr):
+    offsets = group[None, :] * OUTPUTS
+    return tl.load(scales + offsets, mask=mask, other=0.0), tl.load(zeros + offsets, mask=mask, other=0)
+
+
+@device_function
+def _dequantize(pairs, scale, zero, dtype: tl.constexpr):
+    """Each column of `scale` and `zero` covers an equal run of the inputs."""
+    DEPTH: tl.constexpr = 2 * pairs.shape[1]
+    nibbles = tl.interleave(_raised(pairs & 15, dtype), _raised(pairs >> 4, dtype))
+    return (nibbles - _spread(_raised(zero, dtype), DEPTH)) * _spread(scale.to(dtype), DEPTH)
+
+
+@device_function
+def _raised(small, dtype: tl.constexpr):
+    """An integer below 128, plus the power of two at which `dtype` counts in ones. It needs no conversion, which is
+    slow enough to hold up the stream of weights."""
+    if dtype == tl.float32:
+        bits = small.to(tl.int32) | 0x4B000000
+    else:
+        bits = small.to(tl.int16) | (0x6400 if dtype == tl.float16 else 0x4300)
+    return bits.to(dtype, bitcast=True)
+
+
+@device_function
+def _spread(columns, DEPTH: tl.constexpr):
+    if columns.shape[1] == 1 or columns.shape[1] == DEPTH:
+        spread = columns
+    else:
+        runs = tl.broadcast_to(columns[:, :, None], columns.shape[0], columns.shape[1], DEPTH // columns.shape[1])
+        spread = tl.reshape(runs, columns.shape[0], DEPTH)
+    return spread

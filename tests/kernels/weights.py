@@ -1,0 +1,30 @@
+"""Random matrices and experts in each form, with weights of about 1 / sqrt(inputs)."""
+
+import torch
+
+from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix
+
+
+def random_matrix(form, size, dtype, device):
+    """`form` is "plain", "int4-GROUP", "ordered-GROUP" for act-order, or "fp8-OUTPUTS-INPUTS"."""
+    kind, *blocks = (int(word) if word.isdigit() else word for word in form.split("-"))
+    *experts, outputs, inputs = size
+    if kind == "plain":
+        return (torch.randn(size, device=device) / inputs**0.5).to(dtype)
+    runs = -(-inputs // blocks[-1])
+    if kind == "fp8":
+        values = (100 * torch.randn(size, device=device)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        scales = 0.5 + torch.rand(*experts, -(-outputs // blocks[0]), runs, device=device)
+        return Fp8Matrix(values, scales / (100 * inputs**0.5), *blocks)
+    return Int4Matrix(
+        packed=torch.randint(-(2**31), 2**31, (*experts, outputs, inputs // 8), dtype=torch.int32, device=device),
+        scales=(torch.randn(*experts, runs, outputs, device=device) / (7 * inputs**0.5)).half(),
+        zeros=torch.randint(17, (*experts, runs, outputs), dtype=torch.uint8, device=device),
+        group_size=blocks[0],
+        input_groups=torch.randint(runs, (*experts, inputs), device=device).int() if kind == "ordered" else None,
+    )
+
+
+def random_experts(form, held, width, hidden, dtype, device, first=0, total=None):
+    sizes = (held, width, hidden), (held, width, hidden), (held, hidden, width)
+    return Experts(*(random_matrix(form, size, dtype, device) for size in sizes), first, total or held)
