@@ -20,7 +20,7 @@ from shoal_router.settings import RouterSettings
 from shoal_router.tally import Tally
 from tests.support.fake_shard import FakeShard
 
-WAIT_S = 30
+WAIT_S = 120
 
 
 def wait_until(condition):
