@@ -30,6 +30,7 @@ class Output:
         self.cached_tokens = self.accepted_drafts = self.rejected_drafts = 0
         self.finish_reason = FINISH_REASON_UNSPECIFIED
         self._scores: deque[TokenScore] = deque()
+        self._undecoded: list[int] = []
         self._unsent_text = ""
         self._unsent_logprobs: list[TokenLogprob] = []
         self._prompt_logprobs: list[TokenLogprob] = []
@@ -62,11 +63,14 @@ class Output:
             self.finish(FINISH_REASON_STOP)
             return
         if self._detokenizer:
-            self._add_text(self._detokenizer.add(token_id))
+            self._undecoded.append(token_id)
+            if self._stop_strings:  # Without them no decision rests on the text, and decoding in bulk is cheaper.
+                self._decode()
         if len(self.token_ids) >= self._max_tokens:
             self.finish(FINISH_REASON_LENGTH)
 
     def finish(self, reason: FinishReason.ValueType) -> None:
+        self._decode()
         if self._detokenizer and not self.finish_reason:
             self._add_text(self._detokenizer.flush())
         if not self.finish_reason:
@@ -75,6 +79,7 @@ class Output:
 
     def take(self) -> GenerateResponse:
         """Everything since the last call, as one response."""
+        self._decode()
         sent_tokens = len(self.token_ids) - self.unsent_tokens
         response = GenerateResponse(text=self._unsent_text, token_ids=self.token_ids[sent_tokens:])
         self._unsent_text, self.unsent_tokens = "", 0
@@ -91,6 +96,11 @@ class Output:
             response.usage.accepted_drafts = self.accepted_drafts
             response.usage.rejected_drafts = self.rejected_drafts
         return response
+
+    def _decode(self) -> None:
+        if self._undecoded and self._detokenizer:
+            self._add_text(self._detokenizer.add(*self._undecoded))
+            self._undecoded.clear()
 
     def _add_text(self, text: str) -> None:
         if self._stop_strings:

@@ -1,4 +1,4 @@
-"""Turns tokens into text one at a time.
+"""Turns tokens into text as they come.
 
 Tokens are looked up as bytes and fed to a UTF-8 decoder, which holds back three bytes at most. So a token costs the
 same however long the text is, and whether or not it is valid UTF-8.
@@ -24,9 +24,9 @@ class Detokenizer:
         for token_id in reversed(last_visible):
             self.add(token_id)
 
-    def add(self, token_id: int) -> str:
-        """The characters that this token completes."""
-        data = self._pending + self._pieces[token_id]
+    def add(self, *token_ids: int) -> str:
+        """The characters that these tokens complete."""
+        data = self._pending + b"".join(map(self._pieces.__getitem__, token_ids))
         if self._drop_space and data:
             self._drop_space = False
             data = data.removeprefix(b" ")
