@@ -48,10 +48,7 @@ class GpuKernels:
         attending = latent.workspace_bytes if shape.latent else attention.workspace_bytes
         return attending(shape, limits) + sampling.workspace_bytes(limits)
 
-    def warm_up(
-        self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype = torch.bfloat16
-    ) -> None:
-        dtype = dtype if cache.dtype == torch.float8_e4m3fn else cache.dtype
+    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
         if shape.latent:
             latent.warm_up(shape, cache, dtype)
         else:

@@ -171,12 +171,10 @@ class Kernels(Protocol):
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
         """Bounds the memory that the operations take beside their inputs and results. Touches no device."""
 
-    def warm_up(
-        self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype = torch.bfloat16
-    ) -> None:
+    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
         """Compiles and chooses this shape's attention kernels. May overwrite any page of `cache` with finite values.
 
-        `dtype` is the activations' type, which counts only where a float8 cache does not tell it.
+        `dtype` is the activations' type, which a float8 cache does not tell.
         """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

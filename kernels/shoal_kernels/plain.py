@@ -46,7 +46,5 @@ class PlainKernels:
             + sampling.workspace_bytes(limits)
         )
 
-    def warm_up(
-        self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype = torch.bfloat16
-    ) -> None:
+    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
         """There is nothing to compile or choose."""

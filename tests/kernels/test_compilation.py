@@ -19,12 +19,14 @@ BUILDS = {
     89: ["256-float16", "r1-tp16-attention", "r1-tp16-experts", "72b-tp2-linear"],
     90: ["qwen3-8b-attention", "r1-attention-fp8-cache", "r1-tp16-linear", "qwen3-30b-experts", "72b-tp2-linear"],
 }
+# Shared memory is laid out before the assembler runs, so its optimizer would only cost time.
+QUICK = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
 
 
 def report(capability):
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.launches", str(capability), "qwen3-8b-tokens", *BUILDS[capability]],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0"} | QUICK,
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,

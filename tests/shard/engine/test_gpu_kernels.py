@@ -1,0 +1,69 @@
+"""Whole small models on the GPU's kernels: under Triton's interpreter, and on a card where there is one."""
+
+import pytest
+import torch
+
+from tests.support.engine import LocalShard, random_prompt, request
+from tests.support.interpreter import hasten_interpreter
+from tests.support.models import FAMILIES, reference_logits
+
+gpu = pytest.importorskip("shoal_kernels.gpu")
+
+SMALL = {"context_length": 256, "max_total_tokens": 2048}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_the_interpreted_kernels_give_the_plain_ones_tokens(small_model, monkeypatch, family):
+    if torch.cuda.is_available():
+        pytest.skip("Triton takes CPU tensors only under its interpreter")
+    hasten_interpreter(monkeypatch)
+
+    def tokens():
+        settings = {"context_length": 32, "chunked_prefill_size": 18, "max_running_requests": 2}
+        shard = LocalShard(small_model(family, num_hidden_layers=2), disable_cuda_graph=True, **settings)
+        answers = shard.run(request(random_prompt(20), 3), request(random_prompt(3), 2, temperature=1, seed=7))
+        return [answer.tokens for answer in answers]
+
+    want, fused = tokens(), []
+
+    def select(*_):
+        fused.append(gpu.GpuKernels())
+        return fused[-1]
+
+    monkeypatch.setattr("shoal_shard.memory.footprint.select_kernels", select)
+    # There is nothing to compile, and the interpreter would spend minutes on it.
+    monkeypatch.setattr(gpu.GpuKernels, "warm_up", lambda *_, **__: None)
+    monkeypatch.setattr("shoal_shard.engine.startup.warm_up", lambda *_, **__: 1.0)
+    assert tokens() == want
+    assert fused
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_replayed_graphs_give_the_eager_tokens(small_model, family):
+    def answers(**settings):
+        shard = LocalShard(small_model(family), "cuda", dtype="float32", **SMALL, **settings)
+        return shard.run(*(request(random_prompt(5 + 20 * index), 30 - 5 * index, logprobs=True) for index in range(5)))
+
+    for replayed, eager in zip(answers(), answers(disable_cuda_graph=True), strict=True):
+        assert replayed.tokens == eager.tokens
+        want = [score.logprob for score in eager.scores]
+        assert [score.logprob for score in replayed.scores] == pytest.approx(want, abs=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logprobs_in_bfloat16_are_near_those_of_transformers(small_model, family):
+    """Transformers is fed the shard's own tokens, so one different choice does not spoil the rest."""
+    folder, prompt = small_model(family), random_prompt(100)
+    shard = LocalShard(folder, "cuda", dtype="bfloat16", chunked_prefill_size=48, **SMALL)
+    (answer,) = shard.run(request(prompt, 40, logprobs=True, prompt_logprobs=True))
+    tokens = prompt + answer.tokens
+    want = reference_logits(folder, tokens).log_softmax(1)[range(len(tokens) - 1), tokens[1:]]
+    errors = (torch.tensor([score.logprob for score in answer.prompt_scores + answer.scores]) - want).abs()
+    # Rounding can send a token to another expert, so single errors may be large. A wrong kernel is off by about 3.
+    for phase in errors.split([len(prompt) - 1, len(answer.tokens)]):
+        assert phase.median() < 0.2
+        assert phase.mean() < 0.5
