@@ -1,26 +1,81 @@
 """The shortest plausible time for a workload: prefill bound by arithmetic, and decode by memory traffic."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 BYTES_PER_VALUE = 2  # bfloat16
+
+
+class Attention(NamedTuple):
+    """Of one layer."""
+
+    weights: int
+    pair_width: int  # multiplications where a query meets a key, over all heads
+    cached_values: int  # for each token
+
+
+class Mlps(NamedTuple):
+    """Of all layers together."""
+
+    dense_weights: int  # those that every token meets
+    router_weights: int = 0
+    expert_weights: int = 0
+    chosen_share: float = 0  # of the experts, for one token
 
 
 def floor_s(
     config: Mapping[str, Any], lengths: Sequence[Sequence[int]], matmul_flops_per_s: float, copy_bytes_per_s: float
 ) -> float:
-    """For a dense model's config.json, and requests of (prompt tokens, output tokens) that all arrive at once."""
-    hidden, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
+    """For a model's config.json, and requests of (prompt tokens, output tokens) that all arrive at once."""
+    layers, attention, mlps = config["num_hidden_layers"], _attention(config), _mlps(config)
+    common_weights = layers * attention.weights + mlps.dense_weights
+    token_weights = common_weights + mlps.router_weights + mlps.chosen_share * mlps.expert_weights
+
+    # Two operations per multiplication, and the causal mask halves attention's.
+    prefill_flops = sum(2 * token_weights * prompt + layers * attention.pair_width * prompt**2 for prompt, _ in lengths)
+
+    # Prefill yields the first token. Each later step reads the KV of every request still going, and the weights once:
+    # of the experts, those that any of its tokens chooses, if they choose evenly and independently.
+    batches = [sum(output > step for _, output in lengths) for step in range(1, max(output for _, output in lengths))]
+    packed = sum(common_weights + mlps.expert_weights * (1 - (1 - mlps.chosen_share) ** batch) for batch in batches)
+    unpacked = len(batches) * (config["hidden_size"] * config["vocab_size"] + mlps.router_weights)
+    kv_tokens_read = sum(prompt + step for prompt, output in lengths for step in range(1, output))
+    values = unpacked + kv_tokens_read * layers * attention.cached_values
+    decode_bytes = packed * _bytes_per_weight(config) + values * BYTES_PER_VALUE
+    return float(prefill_flops / matmul_flops_per_s + decode_bytes / copy_bytes_per_s)
+
+
+def _attention(config: Mapping[str, Any]) -> Attention:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    if latent := config.get("kv_lora_rank"):
+        key, rotary, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+        query_width, rank = heads * (key + rotary), config.get("q_lora_rank")
+        weights = rank * (hidden + query_width) if rank else hidden * query_width
+        weights += hidden * (latent + rotary) + latent * heads * (key + value) + heads * value * hidden
+        return Attention(weights, query_width + heads * value, latent + rotary)
     head_dim = config.get("head_dim") or hidden // heads
     query_width, kv_width = heads * head_dim, config["num_key_value_heads"] * head_dim
-    layer_weights: int = layers * hidden * (2 * query_width + 2 * kv_width + 3 * config["intermediate_size"])
-    head_weights: int = hidden * config["vocab_size"]
+    return Attention(2 * hidden * (query_width + kv_width), 2 * query_width, 2 * kv_width)
 
-    # Two operations per weight and token. Attention has two matmuls, and the causal mask halves them.
-    prefill_flops: int = sum(2 * layer_weights * prompt + 2 * layers * query_width * prompt**2 for prompt, _ in lengths)
 
-    # Prefill yields the first token. Each later step reads the weights once, and the KV of every request still going.
-    steps = max(output for _, output in lengths) - 1
-    kv_tokens_read = sum(prompt + step for prompt, output in lengths for step in range(1, output))
-    decode_values: int = steps * (layer_weights + head_weights) + kv_tokens_read * layers * 2 * kv_width
-    return prefill_flops / matmul_flops_per_s + decode_values * BYTES_PER_VALUE / copy_bytes_per_s
+def _mlps(config: Mapping[str, Any]) -> Mlps:
+    hidden, layers, width = config["hidden_size"], config["num_hidden_layers"], config["intermediate_size"]
+    experts = config.get("n_routed_experts") or config.get("num_experts") or config.get("num_local_experts")
+    if not experts:
+        return Mlps(3 * layers * hidden * width)
+    sparse_layers = layers - config.get("first_k_dense_replace", 0)
+    each_expert = 3 * sparse_layers * hidden * config.get("moe_intermediate_size", width)
+    dense = 3 * (layers - sparse_layers) * hidden * width + config.get("n_shared_experts", 0) * each_expert
+    return Mlps(dense, sparse_layers * hidden * experts, experts * each_expert, config["num_experts_per_tok"] / experts)
+
+
+def _bytes_per_weight(config: Mapping[str, Any]) -> float:
+    match config.get("quantization_config"):
+        case None:
+            return BYTES_PER_VALUE
+        case {"quant_method": "fp8"}:
+            return 1 + 4 / 128**2
+        case {"bits": 4, "group_size": int(group_size)}:  # A group has a float16 scale and a 4-bit zero.
+            return 0.5 + (2.5 / group_size if group_size > 0 else 0)
+        case other:
+            raise ValueError(f"No floor is known for the quantization {other}")

@@ -32,11 +32,14 @@ CHECKS = {
     "tests": ("-m", "pytest", "-m", "gpu", "--ignore", "tests/kernels", "--continue-on-collection-errors"),
     "kernels": ("-m", "pytest", "tests/kernels"),
     "attention": ("benchmarks/attention.py",),
+    "matmul": ("-m", "benchmarks.matmul"),
 }
-MODELS = ("qwen3-8b", "qwen3-0.6b")
+# A part that ends in this serves the bfloat16 config with `--quantization fp8`.
+FP8 = "-fp8"
+MODELS = ("qwen3-8b", "qwen3-0.6b", f"qwen3-8b{FP8}", "deepseek-v2-lite", "qwen3-30b-a3b", "qwen2.5-72b-gptq-int4")
 WORKLOADS = ("single", "batch32", "mixed", "prefill")
 LAUNCH_TIMEOUT_S = 900
-# A rehearsal serves Qwen3-0.6B's config with these sizes.
+# A rehearsal serves a model's config, by default Qwen3-0.6B's, with these sizes.
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 512}
 
 
@@ -58,7 +61,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     arguments, serve_flags = parser.parse_known_args()
     if serve_flags and not serve_flags[0].startswith("-"):
         parser.error(f"{serve_flags[0]} is not a flag; name parts with --parts")
-    arguments.parts = arguments.parts or (MODELS[-1:] if arguments.rehearse else parts)
+    arguments.parts = arguments.parts or (("qwen3-0.6b",) if arguments.rehearse else parts)
     arguments.out = arguments.out.resolve()
     return arguments, serve_flags
 
@@ -156,8 +159,10 @@ class Run:
         self.save()
 
     def model(self, name: str) -> None:
-        folder = ROOT / "tests/data/configs" / name
+        folder = ROOT / "tests/data/configs" / name.removesuffix(FP8)
         config = json.loads((folder / "config.json").read_text())
+        flags = [*self.report.serve_flags, *(["--quantization", "fp8"] if name.endswith(FP8) else [])]
+        quantized = {"quantization_config": {"quant_method": "fp8"}} if name.endswith(FP8) else {}
         if self.arguments.rehearse:
             name, folder = f"tiny-{name}", self.scratch
             config |= TINY | {"bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 512}
@@ -165,12 +170,12 @@ class Run:
         log = self.arguments.out / f"{name}.log"
         log.unlink(missing_ok=True)
         for launch in range(1, self.arguments.launches + 1):
-            with serving(["--model-path", str(folder), *self.report.serve_flags], log) as (address, launch_s):
+            with serving(["--model-path", str(folder), *flags], log) as (address, launch_s):
                 print(f"SERVING after {launch_s:.1f} s", flush=True)
                 self.report.launches_s.setdefault(name, []).append(launch_s)
                 self.save()
                 for workload in self.arguments.workloads if launch == self.arguments.launches else ():
-                    self.workload(name, config, address, workload)
+                    self.workload(name, config | quantized, address, workload)
 
     def workload(self, model: str, config: dict[str, Any], address: str, name: str) -> None:
         output, scale = self.scratch / "bench.json", 0.05 if self.arguments.rehearse else 1

@@ -19,6 +19,29 @@ def test_the_floor_on_the_peers_card_is_the_one_recorded_with_its_figures(model,
     assert float(f"{rate:.3g}") == PEERS[model, name].floor_tokens_per_s
 
 
+def step_bytes(model, requests):
+    """What the first decode step reads, after prompts of no length."""
+    config = json.loads((CONFIGS / model / "config.json").read_text())
+    return floor_s(config, [(0, 2)] * requests, matmul_flops_per_s=1, copy_bytes_per_s=1)
+
+
+@pytest.mark.parametrize(
+    ("model", "published_bytes", "embedding"),
+    [
+        ("deepseek-v2-lite", 2 * 15_706_484_224, 102_400 * 2048),
+        ("qwen3-30b-a3b", 2 * 30_532_122_624, 151_936 * 2048),
+        ("qwen2.5-72b-gptq-int4", 41.6e9, 152_064 * 8192),
+    ],
+)
+def test_a_large_batch_reads_the_whole_checkpoint_but_its_embedding(model, published_bytes, embedding):
+    assert step_bytes(model, 200) == pytest.approx(published_bytes - 2 * embedding, rel=0.005)
+
+
+def test_one_request_reads_only_the_experts_that_it_chooses():
+    active_parameters = 3.3e9  # from the model's card, with the embedding
+    assert step_bytes("qwen3-30b-a3b", 1) == pytest.approx(2 * (active_parameters - 151_936 * 2048), rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("device", "floor", "line"),
     [
