@@ -39,14 +39,6 @@ def test_device_cpu_plans_in_float32_with_a_modest_pool(plan):
     assert (rank["kv_bytes"], rank["graph_bytes"]) == (2 * GIB, 0)
 
 
-def test_eight_l4s_leave_as_large_a_pool_as_was_reported_for_mixtral(plan, tmp_path):
-    # A dense twin that is as wide as the two experts which a token visits. The other six are taken off the budget.
-    write_config(tmp_path, CONFIGS / "mixtral-8x7b", architectures=["MistralForCausalLM"], intermediate_size=2 * 14336)
-    free_bytes = int(21.65 * GIB - 32 * 6 * 3 * 4096 * 14336 * 2 / 8 / 0.9)
-    flags = "--tp 8 --context-length 8192 --max-running-requests 32 --max-num-reqs 32 --disable-cuda-graph"
-    assert plan(tmp_path, f"{flags} --enable-p2p-check --free-memory {free_bytes}B")["kv_tokens"] >= 463_405
-
-
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [

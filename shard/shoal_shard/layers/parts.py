@@ -34,6 +34,11 @@ class Parts:
             raise LaunchError(f"--ep-size {self.ep_size} splits experts, but {config.architecture} has none.")
         return replace(self, packing=choose_packing(config.packing, self.quantization))
 
+    def for_draft(self, config: ModelConfig) -> "Parts":
+        """The flags describe the target. A draft follows them as far as its own checkpoint allows."""
+        quantization = "fp8" if self.quantization == "fp8" and not config.packing else None
+        return replace(self, quantization=quantization, ep_size=self.ep_size if config.experts else 1)
+
     @property
     def kv_dtype(self) -> torch.dtype:
         return self.dtype if self.kv_cache_dtype == "auto" else torch.float8_e4m3fn

@@ -50,7 +50,7 @@ def _higher_fraction(settings: EngineSettings, plan: MemoryPlan) -> list[Change]
 
 
 def _larger_pool(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    tokens = plan.capacity.pages_for(plan.capacity.context_length) * settings.page_size
+    tokens = plan.capacity.request_pages * settings.page_size
     return [{"max_total_tokens": tokens}] if (settings.max_total_tokens or tokens) < tokens else []
 
 

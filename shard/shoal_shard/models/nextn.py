@@ -1,7 +1,5 @@
 """DeepSeek-V3's multi-token prediction layer, which drafts tokens for the model that it was trained with."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -80,7 +78,5 @@ def build_nextn(config: ModelConfig, parts: Parts, target: CausalLM) -> NextN:
             f"The NextN layer has the vocabulary and hidden sizes {sizes}, but the target has {wanted}. "
             "Use the layer that was trained with this target."
         )
-    if parts.quantization != "fp8" or config.packing:  # The flag describes the target, whose form may differ.
-        parts = replace(parts, quantization=None)
     name = f"model.layers.{0 if config.architecture == NEXTN else config.layers}"
-    return NextN(parts.for_checkpoint(config), config, name, target)
+    return NextN(parts.for_draft(config).for_checkpoint(config), config, name, target)

@@ -24,7 +24,12 @@ class DraftCheckpoint:
 
     def build(self, parts: Parts, target: CausalLM) -> CausalLM | NextN:
         """The draft is split over the target's process groups."""
-        return build_nextn(self.config, parts, target) if self.nextn else build_model(self.config, parts)
+        if self.nextn:
+            return build_nextn(self.config, parts, target)
+        try:
+            return build_model(self.config, parts.for_draft(self.config))
+        except LaunchError as error:
+            raise LaunchError(f"The draft {self.model_path} cannot be used. {error}") from None
 
 
 def find_draft(settings: EngineSettings, config: ModelConfig) -> DraftCheckpoint | None:

@@ -9,6 +9,7 @@ from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from shoal_shard.errors import LaunchError
 from tests.support.engine import LocalShard, random_prompt, request
 from tests.support.models import reference_draft_logits, reference_greedy, reference_logits
+from tests.support.quantized import gptq, save_quantized
 
 PROMPT = random_prompt(41)
 KINDS = [(algorithm, tree) for algorithm in ("NEXTN", "STANDALONE", "NGRAM") for tree in (False, True)]
@@ -123,6 +124,13 @@ def test_a_stop_token_or_the_length_cap_inside_an_accepted_run_ends_the_request_
 def test_an_exported_nextn_folder_drafts_as_the_main_checkpoint_does(drafted, shard):
     inside, exported = shard("NEXTN"), shard("NEXTN", speculative_draft_model_path=str(drafted.exported))
     assert exported.run(request(PROMPT, 40))[0].accepted == inside.run(request(PROMPT, 40))[0].accepted
+
+
+def test_flags_that_describe_the_target_do_not_rule_out_a_plain_dense_draft(small_model, tmp_path):
+    packed, twin = save_quantized(small_model("mistral", intermediate_size=128), tmp_path, gptq())
+    drafts = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(twin)}
+    (answer,) = LocalShard(packed, quantization="gptq_marlin", context_length=64, **drafts).run(request(PROMPT, 9))
+    assert answer.accepted == [False, True, True, True] * 2 + [False]
 
 
 def test_a_draft_that_cannot_serve_the_target_is_refused(small_model):
