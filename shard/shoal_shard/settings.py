@@ -89,7 +89,7 @@ class EngineSettings:
     ] = False
     disable_overlap_schedule: Annotated[bool, "Read each step's tokens before enqueueing the next step."] = False
     plain_kernels: Annotated[bool, "Use the plain PyTorch kernels, not Triton and FlashInfer."] = False
-    enable_torch_compile: Annotated[bool, "Accepted, and changes nothing: Shoal's kernels are already fused."] = False
+    enable_torch_compile: Annotated[bool, "Accepted, and changes nothing: Shoal runs its own kernels."] = False
     torch_compile_max_bs: Annotated[int | None, "Accepted with --enable-torch-compile, and changes nothing."] = None
 
     speculative_algorithm: Annotated[

@@ -25,6 +25,7 @@ class StepInputs:
     chunk_ends: tuple[int, ...]
     max_kv_length: int
     counts: tuple[int, ...]
+    decode_ends: tuple[int, ...] | None = None  # where the host knows them exactly, outside a graph
 
     @property
     def decode_tokens(self) -> int:
@@ -90,6 +91,7 @@ def build_step(inputs: StepInputs, placement: Placement, table: RowTable, kv: Te
         max_kv_length=inputs.max_kv_length,
         prefill_query_lengths=inputs.chunk_lengths,
         prefill_kv_lengths=inputs.chunk_ends,
+        decode_kv_lengths=inputs.decode_ends,
     )
     slots = slots_of(placement.rows, placement.indices, table, kv.shape[3])
     return Step(table.tokens[placement.rows, placement.indices], slots, attention, kv, inputs.counts)

@@ -100,6 +100,7 @@ class Runner:
         )
         if len(indices):
             self.stages.table.write(indices, values)
+        exact = shape.bucket is None and decodes == own.decodes and not self.capacity.drafts
         inputs = StepInputs(
             rows=rows,
             query_starts=query_starts,
@@ -109,6 +110,7 @@ class Runner:
             chunk_ends=tuple(batch.kv_lengths[own.decodes :].tolist()),
             max_kv_length=int(batch.kv_lengths.max(initial=self.capacity.reach)),
             counts=shape.tokens,
+            decode_ends=tuple(batch.kv_lengths[:decodes].tolist()) if exact else None,
         )
         return inputs, scored_draws, scored_tokens, masked_draws
 
