@@ -34,7 +34,7 @@ class ExpandedChunks:
         chunks, shape, latent = self._chunks, self._shape, self._shape.latent
         assert latent is not None
         rows = as_stored(cache)[0].index_select(0, self._pages).view(cache.dtype).flatten(0, 2).to(queries.dtype)
-        height, keys, warps = (32, 32, 4) if queries.element_size() == 4 else (128, 32, 8)
+        height, keys, warps = (32, 16, 4) if queries.element_size() == 4 else (128, 32, 8)
         tiles, at_once = ceil_div(max(chunks.prefill_query_lengths), height), max(1, EXPANDED_KEYS // len(rows))
         for first_head in range(0, shape.heads, at_once):
             own = up[first_head : first_head + at_once]
