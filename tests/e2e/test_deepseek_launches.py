@@ -29,6 +29,7 @@ POD_LINE = """
     --speculative-num-draft-tokens 4 --enable-dp-attention --dp {dp}
 """
 ON_THIS_MACHINE = ("--host", "127.0.0.1", "--port", 0, "--grpc-port", 0, "--device", "cpu", "--restart-attempts", 0)
+ON_ONE_CARD = ("--device", "cuda", "--ranks-per-gpu", 2, "--dtype", "float32", "--free-memory", "8GiB")
 CASES = [(random_prompt(10 + 5 * n), {"temperature": n % 2 * 0.9, "seed": n}) for n in range(12)]
 NEW_TOKENS = 40
 
@@ -73,11 +74,13 @@ def test_a_pod_with_nextn_over_two_nodes_gives_the_plain_tokens_and_accepts_as_m
         assert all([each.shard for each in shard.last_step] == list(range(dp)) for shard in shards)
 
         # With nothing to do, the leaders meet twice a second and no more.
-        steps, start = wait_for(lambda: server.client.status().shards[0].last_step)[0].step_id, time.monotonic()
+        def last_step_id():
+            server.tokens([5, 6], 1)
+            return server.client.status().shards[0].last_step[0].step_id
+
+        start, first = time.monotonic(), last_step_id()
         time.sleep(2)
-        server.tokens([5, 6], 1)
-        exchanges = server.client.status().shards[0].last_step[0].step_id - steps
-        assert exchanges < 2 * (time.monotonic() - start) + 12
+        assert last_step_id() - first < 2 * (time.monotonic() - start) + 6
 
         stream = server.start([5, 6], 400)
         next(stream)
@@ -89,6 +92,15 @@ def test_a_pod_with_nextn_over_two_nodes_gives_the_plain_tokens_and_accepts_as_m
         with pytest.raises(ShoalError) as failure:
             list(stream)
         assert failure.value.code == grpc.StatusCode.UNAVAILABLE
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_pod_with_nextn_runs_over_nccl_with_graphs_on_one_card(drafted):
+    with two_nodes(POD_LINE, drafted, *ON_ONE_CARD, dp=2) as (server, _):
+        _, accepted = check_answers(server, drafted)
+        assert sum(accepted) > len(CASES)
+        assert all(each.load.graph_steps and not each.load.late_compilations for each in server.client.status().shards)
 
 
 @pytest.mark.parametrize("line", [TREE_LINE, POD_LINE], ids=["tree", "pod"])

@@ -28,7 +28,7 @@ def together(server, others, prompt):
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", SMOL])
 def test_tokens_do_not_depend_on_batching_chunking_caching_or_preemption(small_model, family):
     model = family if family == SMOL else small_model(family)
-    with Server(model, "--context-length", 128, "--chunked-prefill-size", 128) as server:
+    with Server(model, "--context-length", 128, "--chunked-prefill-size", 128, "--max-running-requests", 18) as server:
         story = (
             "Once upon a time, in a small village by the sea, there lived an old fisherman who had three daughters. "
         )
@@ -44,7 +44,16 @@ def test_tokens_do_not_depend_on_batching_chunking_caching_or_preemption(small_m
         assert seeded != greedy
         assert together(server, [random_prompt(3 + index) for index in range(16)], prompt) == [greedy, seeded]
 
-    with Server(model, "--chunked-prefill-size", 16, "--max-total-tokens", 160, "--disable-radix-cache") as server:
+    with Server(
+        model,
+        "--chunked-prefill-size",
+        16,
+        "--max-total-tokens",
+        160,
+        "--disable-radix-cache",
+        "--max-running-requests",
+        8,
+    ) as server:
         assert server.tokens(prompt, NEW_TOKENS) == greedy
         assert server.tokens(prompt, NEW_TOKENS, **SEEDED) == seeded
         assert together(server, [random_prompt(14, seed) for seed in range(4)], prompt) == [greedy, seeded]

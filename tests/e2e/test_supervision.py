@@ -32,7 +32,13 @@ REPORT_WITHIN_S = 2
 WATCHDOG_S = 3
 FAULTS = list(product((LEADER, PEER), (KILL, STOP, SEGV), ("loading", "warm-up", "serving")))
 # With real ranks, the other one is in a collective, which the fault breaks or stalls.
-REAL_FAULTS = [(LEADER, KILL, "loading"), (PEER, STOP, "warm-up"), (PEER, SEGV, "serving"), (LEADER, STOP, "serving")]
+REAL_FAULTS = [
+    (LEADER, KILL, "loading"),
+    (PEER, KILL, "serving"),
+    (PEER, STOP, "warm-up"),
+    (PEER, SEGV, "serving"),
+    (LEADER, STOP, "serving"),
+]
 
 
 @pytest.fixture

@@ -95,7 +95,8 @@ class Reporter:
 
 
 def _waits(stack: traceback.StackSummary) -> bool:
-    return any(frame.filename.startswith(_WAITING_CODE) for frame in stack)
+    """gloo waits inside the collective. NCCL returns at once, and the rank waits when it next needs its device."""
+    return any(frame.filename.startswith(_WAITING_CODE) or frame.name == "synchronize" for frame in stack)
 
 
 def _advice(error: BaseException) -> str:

@@ -55,6 +55,8 @@ def join_world(settings: EngineSettings, rank: int, device: torch.device, launch
     # Left to themselves, gloo and NCCL listen on whatever the host name resolves to.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", launch.interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={launch.interface}")
+    # Otherwise NCCL takes each algorithm's buffers when it is first used, which is after free memory has been read.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     if settings.ranks_per_gpu > 1:
         # NCCL refuses two ranks on one card unless it takes them for different hosts.
         os.environ |= {"NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}", "NCCL_IB_DISABLE": "1"}

@@ -1,7 +1,7 @@
 """Grammars: compiled beside the step loop, and turned into a bit mask of allowed tokens for each draw."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import lru_cache
 
 import llguidance
@@ -9,6 +9,7 @@ import numpy as np
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
+from shoal.grammars import MAX_GRAMMAR_BYTES, grammar_threads
 from shoal.limits import InvalidRequest
 from shoal.v1.common_pb2 import ModelInfo
 
@@ -40,8 +41,7 @@ class Grammars:
     def __init__(self, tokenizer_json: bytes | None, model: ModelInfo) -> None:
         self._tokenizer_json = tokenizer_json
         self._model = model
-        # llguidance lets go of the GIL while it compiles.
-        self._compilers = ThreadPoolExecutor(2, "grammar")
+        self._compilers = grammar_threads()
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._executor = llguidance.LLExecutor()
         self._tokenizer = self._compilers.submit(self._read_tokenizer)
@@ -70,6 +70,8 @@ class Grammars:
         return llguidance.LLMatcher(self._tokenizer.result(), grammar, log_level=0)
 
     def _start(self, grammar: str, output_ids: list[int]) -> Constraint:
+        if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
+            raise InvalidRequest("grammar", f"has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
         matcher = self._compiled(grammar).deep_copy()
         if matcher.consume_tokens(output_ids):
             matcher.compute_bitmask()  # The first mask is the slow one, and finds a grammar that allows nothing.

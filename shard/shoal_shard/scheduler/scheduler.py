@@ -170,8 +170,8 @@ def _deliver(request: Request, token: int, score: NDArray[np.float32] | None) ->
     """Gives a request its next token, and says whether that ends it."""
     tokens, outbox = request.tokens, request.outbox
     if len(tokens) < request.max_length:  # A request for no tokens has one drawn all the same.
-        stops = token in request.stop_ids
-        if request.constraint and not stops and (problem := request.constraint.advance(token)):
+        # A stop token is checked too, because a grammar that has failed allows nothing else.
+        if request.constraint and (problem := request.constraint.advance(token)):
             outbox.refuse(request.id, grpc.StatusCode.INVALID_ARGUMENT, f"grammar cannot be continued: {problem}")
             return True
         tokens.append(token)
@@ -179,7 +179,7 @@ def _deliver(request: Request, token: int, score: NDArray[np.float32] | None) ->
         outbox.token_ids.append(token)
         if score is not None:
             outbox.message.scores.append(_token_score(request, score))
-        if stops:
+        if token in request.stop_ids:
             outbox.message.finishes.add(id=request.id, reason=FINISH_REASON_STOP)
             return True
         if len(tokens) < request.max_length:

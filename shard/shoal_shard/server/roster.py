@@ -131,5 +131,7 @@ class Roster:
             return now - entry.heard_at < _SILENT_AFTER_S, report.ready, report.waiting, answered, entry.progressed_at
 
         advice = f"If it is only slow, raise {flag}. If it is in a kernel, --plain-kernels avoids it."
+        if len(entries) > 1 and all(each.report.waiting and now - each.heard_at < _SILENT_AFTER_S for each in entries):
+            advice = f"Every rank is waiting, so the cause may be any of their devices or the network. {advice}"
         death = Death(what=f"is stuck: no progress for {limit_s:g} s", advice=advice)
         return Verdict(min(entries, key=innocence).report, death, stuck=True, exchange=exchange)

@@ -82,6 +82,26 @@ def test_a_bad_grammar_is_refused_with_the_reason(shard, message, reason):
     assert len(neighbour.tokens) == 3
 
 
+def test_the_deepest_grammar_that_the_limit_allows_does_not_overflow_a_stack(shard, text_of):
+    def chain(rules):
+        return "start: T0\n" + "".join(f"T{rule}:T{rule + 1}\n" for rule in range(rules)) + f'T{rules}: "a"'
+
+    deep, too_long = shard.run(constrained(chain(20_000)), constrained(chain(21_000)))
+    assert text_of(deep.tokens) == "a"
+    assert "the limit is 262144" in too_long.finish.error_message
+
+
+def test_a_grammar_that_fails_midway_is_an_error_and_not_a_stop(shard):
+    request_id = shard.submit(constrained(WORDS))
+    while not shard.answers[request_id].tokens:
+        shard.step()
+    (running,) = shard.leader._scheduler.running
+    running.constraint.matcher.consume_token(3)  # As at a parser's limit, it now allows only the end of sequence.
+    shard.run()
+    assert "grammar cannot be continued" in shard.answers[request_id].finish.error_message
+    assert EOS_ID not in shard.answers[request_id].tokens
+
+
 def test_a_request_cancelled_while_its_grammar_compiles_leaves_nothing_behind(shard):
     request_id = shard.submit(constrained(WORDS))
     shard.cancel(request_id)
