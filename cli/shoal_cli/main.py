@@ -1,7 +1,9 @@
 """The entry point: picks a command, and turns its refusals into one line each."""
 
+import contextlib
 import importlib
 import os
+import resource
 import sys
 from collections.abc import Sequence
 
@@ -36,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0 if asked else 2
     # Children are spawned and never forked, so gRPC's fork handlers would only add noise.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if command in ("serve", "shard", "router", "doctor"):  # The last reports the limit that the others would have.
+        _raise_open_file_limit()
     try:
         return _run(command, rest)
     except ModuleNotFoundError as error:
@@ -60,6 +64,12 @@ def _run(command: str, arguments: Sequence[str]) -> int:
         return _refuse(command, str(error), status=2)
     status: int = module.run(*settings)
     return status
+
+
+def _raise_open_file_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS reports no hard limit, and then refuses that.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _refuse(command: str, reason: str, status: int = 1) -> int:

@@ -8,6 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from shoal.security import interceptors
 from shoal.transport import SERVER_OPTIONS, bind, cannot_listen, join_address
 from shoal_router.settings import RouterSettings
 
@@ -18,12 +19,13 @@ _POLL_S = 0.1
 async def answer_health(ports: RouterSettings, serving: Callable[[], bool]) -> AsyncIterator[str]:
     """Yields where it listens, in words. OSError names a port that cannot be opened."""
     async with contextlib.AsyncExitStack() as stack:
-        http_port = await _listen_http(ports.host, ports.port, serving, stack)
-        grpc_port = await _listen_grpc(ports.host, ports.grpc_port, serving, stack)
-        yield f"gRPC {join_address(ports.host, grpc_port)} and http://{join_address(ports.host, http_port)}"
+        http_port = await _listen_http(ports, serving, stack)
+        grpc_port = await _listen_grpc(ports, serving, stack)
+        scheme = "https" if ports.tls else "http"
+        yield f"gRPC {join_address(ports.host, grpc_port)} and {scheme}://{join_address(ports.host, http_port)}"
 
 
-async def _listen_http(host: str, port: int, serving: Callable[[], bool], stack: contextlib.AsyncExitStack) -> int:
+async def _listen_http(ports: RouterSettings, serving: Callable[[], bool], stack: contextlib.AsyncExitStack) -> int:
     from aiohttp import web  # Node 0's supervisor starts sooner without it.
 
     async def answer(_: web.Request) -> web.Response:
@@ -34,14 +36,15 @@ async def _listen_http(host: str, port: int, serving: Callable[[], bool], stack:
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
+    context = ports.tls.server_context() if ports.tls else None
     try:
-        await web.TCPSite(runner, host.strip("[]"), port).start()
+        await web.TCPSite(runner, ports.host.strip("[]"), ports.port, ssl_context=context).start()
     except OSError as error:
-        raise cannot_listen(host, port, error) from None
+        raise cannot_listen(ports.host, ports.port, error) from None
     return int(runner.addresses[0][1])
 
 
-async def _listen_grpc(host: str, port: int, serving: Callable[[], bool], stack: contextlib.AsyncExitStack) -> int:
+async def _listen_grpc(ports: RouterSettings, serving: Callable[[], bool], stack: contextlib.AsyncExitStack) -> int:
     service = health.aio.HealthServicer()
     status = health_pb2.HealthCheckResponse
 
@@ -51,10 +54,10 @@ async def _listen_grpc(host: str, port: int, serving: Callable[[], bool], stack:
             await asyncio.sleep(_POLL_S)
 
     stack.callback(asyncio.create_task(follow()).cancel)
-    server = grpc.aio.server(options=SERVER_OPTIONS)
+    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=interceptors(ports.api_key, "API key"))
     health_pb2_grpc.add_HealthServicer_to_server(service, server)
     reflection.enable_server_reflection((health.SERVICE_NAME, reflection.SERVICE_NAME), server)
-    port = bind(server, host, port)
+    port = bind(server, ports.host, ports.grpc_port, ports.tls)
     await server.start()
     stack.push_async_callback(server.stop, None)
     return port

@@ -19,9 +19,7 @@ logger = logging.getLogger(__name__)
 SETTINGS = (RouterSettings, ClusterSecurity, LogSettings)
 
 
-def run(settings: RouterSettings, cluster: ClusterSecurity | None = None, logs: LogSettings | None = None) -> int:
-    cluster, logs = cluster or ClusterSecurity(), logs or LogSettings()
-
+def run(settings: RouterSettings, cluster: ClusterSecurity, logs: LogSettings) -> int:
     def announce(ready: Ready) -> None:
         print(banner(settings, ready), flush=True)
 

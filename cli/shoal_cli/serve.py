@@ -3,12 +3,16 @@
 import asyncio
 import dataclasses
 import logging
+import secrets
+import sys
 from dataclasses import dataclass
 from typing import Annotated
 
+from shoal.logs import LogSettings
+from shoal.security import ClusterSecurity
 from shoal_cli import router_child
 from shoal_cli.node_health import answer_health
-from shoal_cli.shard import run_supervisor
+from shoal_cli.shard import ShardSecurity, run_supervisor
 from shoal_router.settings import RouterSettings
 from shoal_shard.server.child import Child, describe_exit
 from shoal_shard.server.network import internal_host
@@ -32,26 +36,42 @@ class Restarting:
             raise ValueError(f"--restart-attempts must be 0 or more, got {self.restart_attempts}")
 
 
-SETTINGS = (EngineSettings, RouterSettings, Restarting)
+SETTINGS = (EngineSettings, RouterSettings, Restarting, ShardSecurity, LogSettings)
 FIXED = {"shard": ("127.0.0.1:1",)}  # Replaced once the shards have their ports.
 
 
-def run(settings: EngineSettings, routing: RouterSettings, restarting: Restarting) -> int:
+def run(
+    settings: EngineSettings, routing: RouterSettings, restarting: Restarting, cluster: ShardSecurity, logs: LogSettings
+) -> int:
+    # Whoever the router would turn away must not be able to go straight to its shards.
+    if (routing.api_key or routing.tls_client_ca) and not cluster.cluster_token:
+        if settings.nnodes > 1:
+            flag = "--api-key" if routing.api_key else "--tls-client-ca"
+            print(
+                f"shoal serve: {flag} would leave the shards' own ports open to the network. "
+                "Give every node the same --cluster-token, as with SHOAL_CLUSTER_TOKEN.",
+                file=sys.stderr,
+            )
+            return 2
+        cluster = dataclasses.replace(cluster, cluster_token=secrets.token_urlsafe())
+
     async def serve(stop: asyncio.Event) -> bool:
-        supervisor = Supervisor(settings, internal_host(settings), 0, restarting.restart_attempts)
+        supervisor = Supervisor(settings, cluster, logs, internal_host(settings), 0, restarting.restart_attempts)
         if settings.node_rank == 0:
-            routed = dataclasses.replace(routing, shard=supervisor.addresses, drain_timeout=settings.drain_timeout)
-            return await _serve_with_router(supervisor, routed, stop)
+            routed = dataclasses.replace(routing, shard=supervisor.addresses)
+            return await _serve_with_router(supervisor, routed, cluster, logs, stop)
         async with answer_health(routing, lambda: supervisor.serving) as where:
             node = f"Node {settings.node_rank}"
             print(f"{node} answers health on {where}", flush=True)
             return await supervisor.run(lambda: print(f"{node} is ready. Send requests to node 0.", flush=True), stop)
 
-    return run_supervisor(serve)
+    return run_supervisor(serve, logs)
 
 
-async def _serve_with_router(supervisor: Supervisor, routing: RouterSettings, stop: asyncio.Event) -> bool:
-    with router_child.settings_pipe(routing) as fd:
+async def _serve_with_router(
+    supervisor: Supervisor, routing: RouterSettings, cluster: ClusterSecurity, logs: LogSettings, stop: asyncio.Event
+) -> bool:
+    with router_child.settings_pipe(routing, cluster, logs) as fd:
         router = Child(router_child.__name__, [str(fd)], [fd])
     stop_shards = asyncio.Event()
     supervising = asyncio.create_task(supervisor.run(lambda: None, stop_shards))

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Annotated
 
+from shoal.logs import LogSettings, configure_logging
+from shoal.security import ClusterSecurity
 from shoal_cli.lifetime import run_until_signalled
 from shoal_shard.errors import LaunchError
 from shoal_shard.server.network import internal_host
@@ -32,25 +34,40 @@ class Listening:
             raise ValueError(f"--grpc-port must be between 0 and 65535, got {self.grpc_port}")
 
 
-SETTINGS = (EngineSettings, Listening)
+@dataclass(frozen=True)
+class ShardSecurity(ClusterSecurity):
+    """The end of the hop that listens."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tls and not self.cluster_tls_cert:
+            raise ValueError(
+                "A shard needs --cluster-tls-cert and --cluster-tls-key before any other --cluster-tls flag"
+            )
 
 
-def run(settings: EngineSettings, listening: Listening) -> int:
+SETTINGS = (EngineSettings, Listening, ShardSecurity, LogSettings)
+
+
+def run(settings: EngineSettings, listening: Listening, cluster: ShardSecurity, logs: LogSettings) -> int:
     async def supervise(stop: asyncio.Event) -> bool:
-        supervisor = Supervisor(settings, listening.host or internal_host(settings), listening.grpc_port)
+        if cluster.cluster_tls_name:
+            log.info("--cluster-tls-name changes nothing on a shard: routers check it against the shard's certificate.")
+        supervisor = Supervisor(settings, cluster, logs, listening.host or internal_host(settings), listening.grpc_port)
         addresses = " ".join(supervisor.addresses)
         print(f"Shard is listening on {addresses}", flush=True)
         return await supervisor.run(lambda: print(f"Shard is ready on {addresses}", flush=True), stop)
 
-    return run_supervisor(supervise)
+    return run_supervisor(supervise, logs)
 
 
-def run_supervisor(supervise: Callable[[asyncio.Event], Awaitable[bool]]) -> int:
+def run_supervisor(supervise: Callable[[asyncio.Event], Awaitable[bool]], logs: LogSettings) -> int:
     """Returns the exit status: 0 only if `supervise` says that all went well."""
     if find_spec("torch") is None:  # Only the ranks import it, and they should not be the first to find out.
         raise ModuleNotFoundError(name="torch")
 
     async def status(stop: asyncio.Event) -> int:
+        configure_logging("supervisor", logs)
         try:
             return 0 if await supervise(stop) else 1
         except LaunchError as error:

@@ -1,4 +1,4 @@
-"""The process of one rank. A supervisor runs `python -m shoal_shard.engine.rank RANK LINK_FD CRASH_FD`."""
+"""The process of one rank. A supervisor runs this module with `LOG_LEVEL LOG_FORMAT RANK LINK_FD CRASH_FD`."""
 
 import faulthandler
 import os
@@ -6,15 +6,15 @@ import signal
 import socket
 import sys
 
-from shoal.logs import configure_logging
+from shoal.logs import LogSettings, configure_logging
 from shoal_shard.engine.reporter import Reporter
 from shoal_shard.link import RankLink
 
 
-def main(rank: int, link_fd: int, crash_fd: int) -> None:
+def main(logs: LogSettings, rank: int, link_fd: int, crash_fd: int) -> None:
     faulthandler.enable(crash_fd, all_threads=False)
     faulthandler.register(signal.SIGUSR1, crash_fd, all_threads=True)
-    configure_logging(f"rank {rank}")
+    configure_logging(f"rank {rank}", logs)
     os.set_inheritable(link_fd, False)
     link = RankLink(socket.socket(fileno=link_fd))
     reporter = Reporter(link, rank, os.getpid())
@@ -32,4 +32,4 @@ def main(rank: int, link_fd: int, crash_fd: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(LogSettings(*sys.argv[1:3]), *map(int, sys.argv[3:]))  # type: ignore[arg-type]

@@ -6,14 +6,17 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 _POLL_S = 0.02
 
 
 class Child:
-    def __init__(self, module: str, arguments: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self, module: str, arguments: Sequence[str], pass_fds: Sequence[int] = (), env: Mapping[str, str] | None = None
+    ) -> None:
+        """`env` is added to this process's environment."""
         # The guard leads the child's process group and reads a pipe that only this process holds. However this
         # process ends, the pipe closes and the guard kills the group: a stopped child and its compilers too.
         # Being a group of its own also keeps the terminal's Ctrl-C from the child.
@@ -25,6 +28,7 @@ class Child:
             [sys.executable, "-P", "-m", module, *arguments],
             stdin=subprocess.DEVNULL,
             pass_fds=pass_fds,
+            env={**os.environ, **(env or {})},
             process_group=self._guard.pid,
         )
 

@@ -3,6 +3,7 @@ for the step loop's GIL."""
 
 import asyncio
 import itertools
+import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from shoal.transport import SERVER_OPTIONS, bind, join_address
+from shoal.security import ClusterSecurity, interceptors
+from shoal.transport import SERVER_OPTIONS, SHUTTING_DOWN, bind, join_address
 from shoal.v1 import shard_pb2, shard_pb2_grpc
 from shoal.v1.common_pb2 import (
     SHARD_STATE_DRAINING,
@@ -25,7 +27,9 @@ from shoal.v1.common_pb2 import (
     StepMetadata,
 )
 from shoal.v1.launch_pb2 import RankCommand, RankEvent
-from shoal.v1.shard_pb2 import RouterMessage, ShardMessage, ShardModel
+from shoal.v1.shard_pb2 import RouterMessage, ShardMessage, ShardModel, ShardRequest
+
+log = logging.getLogger(__name__)
 
 _SERVICE = shard_pb2.DESCRIPTOR.services_by_name["ShardService"].full_name
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -39,7 +43,7 @@ class _Stream:
 
 
 class Front(shard_pb2_grpc.ShardServiceServicer):
-    def __init__(self, host: str, port: int, published_host: str) -> None:
+    def __init__(self, host: str, port: int, published_host: str, cluster: ClusterSecurity) -> None:
         self.state: ShardState.ValueType = SHARD_STATE_STARTING
         self.model = ShardModel()
         self.ranks: list[RankStatus] = []
@@ -50,11 +54,13 @@ class Front(shard_pb2_grpc.ShardServiceServicer):
         self._streams: dict[int, _Stream] = {}
         self._stream_ids = itertools.count(1)
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=SERVER_OPTIONS)
+        self._server = grpc.aio.server(
+            options=SERVER_OPTIONS, interceptors=interceptors(cluster.cluster_token, "cluster token")
+        )
         shard_pb2_grpc.add_ShardServiceServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
-        self.port = bind(self._server, host, port)
+        self.port = bind(self._server, host, port, cluster.tls)
         self.published_address = join_address(published_host, self.port)
 
     async def start(self) -> None:
@@ -106,6 +112,8 @@ class Front(shard_pb2_grpc.ShardServiceServicer):
         async def forward() -> None:
             async for message in messages:
                 leader(RankCommand(stream=stream_id, work=message))
+                for request in message.submit:
+                    self._log_arrival(request)
 
         forwarding = asyncio.create_task(forward())
         try:
@@ -133,12 +141,24 @@ class Front(shard_pb2_grpc.ShardServiceServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "This node holds only peers. Use the leader's node.")
         return self.leader
 
+    def _log_arrival(self, request: ShardRequest) -> None:
+        prompt_tokens, output_tokens = len(request.prompt_ids), len(request.output_ids)
+        fields = {"request_id": request.request_id, "shard": self.published_address}
+        log.info(
+            "Request %s arrives at %s with %d prompt tokens and %d of output",
+            request.request_id,
+            self.published_address,
+            prompt_tokens,
+            output_tokens,
+            extra={"fields": fields | {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}},
+        )
+
     def _why_not_serving(self) -> str:
         if self._failure:
             # A status message travels in a header, so it takes the first line and GetStatus has the rest.
             cause = self._failure.partition("\n")[0][:1000]
             return f"The shard is restarting. {cause}" if self.state == SHARD_STATE_STARTING else cause
-        return "The shard is shutting down." if self.state == SHARD_STATE_DRAINING else "The shard is starting."
+        return SHUTTING_DOWN if self.state == SHARD_STATE_DRAINING else "The shard is starting."
 
     def _send(self, stream: _Stream, message: ShardMessage) -> None:
         message.load.CopyFrom(self._load)

@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from shoal.logs import LogSettings
+from shoal.security import ClusterSecurity
 from shoal.v1.common_pb2 import (
     SHARD_STATE_DRAINING,
     SHARD_STATE_FAILED,
@@ -23,12 +25,14 @@ from shoal.v1.common_pb2 import (
 from shoal.v1.launch_pb2 import NodeMessage, RankCommand, RankEvent, RankLaunch, RankReport, Welcome
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.checkpoint.locate import locate, text_files
+from shoal_shard.checkpoint.packing import choose_packing
 from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.split import split_heads
 from shoal_shard.preflight.node import preflight
 from shoal_shard.server.front import Front
+from shoal_shard.server.gpus import GpuMeter
 from shoal_shard.server.network import interface_of, internal_host, listen
-from shoal_shard.server.nodes import connect_nodes, introduce
+from shoal_shard.server.nodes import connect_nodes, introduce, launch_secret
 from shoal_shard.server.pod import PodHub
 from shoal_shard.server.process import RankProcess
 from shoal_shard.server.progress import StartupProgress
@@ -38,19 +42,31 @@ from shoal_shard.settings import EngineSettings
 log = logging.getLogger(__name__)
 
 _WATCH_EVERY_S = 0.1
+_HEAD_START_S = 1.0
 _T = TypeVar("_T")
 
 
 class Launch:
-    def __init__(self, settings: EngineSettings, replica: int, fronts: dict[int, Front]) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        cluster: ClusterSecurity,
+        logs: LogSettings,
+        replica: int,
+        fronts: dict[int, Front],
+    ) -> None:
         """`fronts` holds this node's endpoints by their shard's number in the pod, which is 0 without a pod."""
         self.serving_since: float | None = None
         self.stopping_node: int | None = None  # the first that was told to stop
         self._settings = settings
+        self._cluster = cluster
+        self._secret = launch_secret(cluster)
+        self._logs = logs
         self._replica = replica
         self._fronts = fronts
         self._roster = Roster(settings.ranks, settings.shard_ranks, settings.watchdog_timeout, settings.startup_timeout)
-        self._nodes = connect_nodes(settings, self._hear_node)
+        self._nodes = connect_nodes(settings, self._hear_node, self._secret)
+        self._gpus = GpuMeter()
         self._exchange: PodHub | None = None
         self._processes: dict[int, RankProcess] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -74,6 +90,7 @@ class Launch:
         return failure
 
     async def close(self) -> None:
+        self._gpus.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(self._nodes.close(), *(process.close() for process in self._processes.values()))
@@ -88,7 +105,7 @@ class Launch:
         welcome = Welcome(store_host=host, launch_id=uuid.uuid4().hex, model_name=name)
         launch = RankLaunch(welcome=welcome, interface=interface_of(host), replica=self._replica)
         if settings.node_rank == 0 and settings.pod_shards > 1:
-            self._exchange = PodHub(host, settings.pod_shards, self._wake_pod)
+            self._exchange = PodHub(host, settings.pod_shards, self._wake_pod, self._secret)
             await self._exchange.start()
             launch.welcome.pod_service_address = self._exchange.address
         with contextlib.ExitStack() as stack:
@@ -100,7 +117,7 @@ class Launch:
         return launch
 
     async def _spawn(self, rank: int, inherited_fds: list[int]) -> None:
-        process = self._processes[rank] = RankProcess(rank, inherited_fds)
+        process = self._processes[rank] = RankProcess(rank, inherited_fds, self._logs, self._secret)
         await process.connect()
         self._hear_rank(process.report)
         shard, place = divmod(rank, self._settings.shard_ranks)
@@ -113,7 +130,8 @@ class Launch:
         checked = await _in_background(partial(preflight, settings))
         folder, files = await _in_background(partial(_find_model, settings))
         addresses = [front.published_address for front in self._fronts.values() if front.leader]
-        welcome = await self._nodes.meet(introduce(settings, files["config.json"], addresses), launch.welcome)
+        hello = introduce(settings, files["config.json"], addresses, self._cluster)
+        welcome = await self._nodes.meet(hello, launch.welcome)
         for shard, front in self._fronts.items():
             front.model.files.update(files)
             front.model.launch_id = welcome.launch_id
@@ -178,6 +196,10 @@ class Launch:
         if (verdict := self._roster.verdict(now)) is None:
             return None
         settings, rank = self._settings, verdict.report.status.rank
+        # Only node 0 sees a pod's exchange, and so which shard the others are waiting for. It gets to speak first.
+        defers = verdict.stuck and settings.pod_shards > 1 and settings.node_rank > 0
+        if defers and self._roster.verdict(now - _HEAD_START_S) is None:
+            return None
         shard = ""
         if settings.dp > 1:
             shard = f"replica {self._replica}" if settings.replicas > 1 else f"shard {rank // settings.shard_ranks}"
@@ -211,6 +233,7 @@ class Launch:
             self._fronts[shard].deliver(event)
 
     def _hear_rank(self, report: RankReport) -> None:
+        self._gpus.fill(report.status)
         self._roster.update(report, time.monotonic())
         if self._met:
             self._nodes.tell(NodeMessage(report=report))
@@ -234,6 +257,7 @@ def _find_model(settings: EngineSettings) -> tuple[Path, dict[str, bytes]]:
     folder = locate(settings.model_path, weights=False, revision=settings.revision)
     config = read_config(folder)
     split_heads(config.heads, config.kv_heads, settings.shard_ranks)
+    choose_packing(config.packing, settings.quantization)
     return folder, text_files(folder)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import hashlib
+import hmac
 import json
 import logging
 import socket
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 import grpc
 
 import shoal
+from shoal.security import ClusterSecurity, bearer, interceptors
 from shoal.transport import CHANNEL_OPTIONS, SERVER_OPTIONS, bind, join_address
 from shoal.v1 import launch_pb2_grpc
 from shoal.v1.launch_pb2 import Hello, NodeMessage, Welcome
@@ -39,16 +41,25 @@ class Nodes(Protocol):
     async def close(self) -> None: ...
 
 
-def connect_nodes(settings: EngineSettings, listener: _Listener) -> Nodes:
-    return _Hub(settings, listener) if settings.node_rank == 0 else _Spoke(settings, listener)
+def launch_secret(cluster: ClusterSecurity) -> str | None:
+    """What nodes and a pod's leaders show to node 0. They use no TLS, so it is not the cluster token itself."""
+    return cluster.cluster_token and hmac.new(cluster.cluster_token.encode(), b"shoal launch", "sha256").hexdigest()
 
 
-def introduce(settings: EngineSettings, config_json: bytes, shard_addresses: list[str]) -> Hello:
+def connect_nodes(settings: EngineSettings, listener: _Listener, secret: str | None = None) -> Nodes:
+    return _Hub(settings, listener, secret) if settings.node_rank == 0 else _Spoke(settings, listener, secret)
+
+
+def introduce(
+    settings: EngineSettings, config_json: bytes, shard_addresses: list[str], cluster: ClusterSecurity | None = None
+) -> Hello:
     facts = {
         f"--{name.replace('_', '-')}": ("given" if value else "not given") if name.endswith("_path") else str(value)
         for name, value in dataclasses.asdict(settings).items()
         if name not in _PER_NODE_SETTINGS
     }
+    for name in "cluster_token", "cluster_tls_cert":  # One router must be able to reach the shards of every node.
+        facts[f"--{name.replace('_', '-')}"] = "given" if cluster and getattr(cluster, name) else "not given"
     config = json.dumps(json.loads(config_json), sort_keys=True)
     facts["the model's config.json"] = hashlib.sha256(config.encode()).hexdigest()[:12]
     facts["Shoal's version"] = shoal.__version__
@@ -72,9 +83,10 @@ def _lost(node: str) -> NodeMessage:
 
 
 class _Hub(launch_pb2_grpc.NodeServiceServicer):
-    def __init__(self, settings: EngineSettings, listener: _Listener) -> None:
+    def __init__(self, settings: EngineSettings, listener: _Listener, secret: str | None) -> None:
         self._settings = settings
         self._listener = listener
+        self._secret = secret
         self._outgoing: dict[int, asyncio.Queue[NodeMessage | None]] = {}
         self._hellos: dict[int, Hello] = {}
         self._server: grpc.aio.Server | None = None
@@ -91,7 +103,8 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
 
     async def _wait_for_nodes(self, host: str) -> None:
         settings = self._settings
-        server = grpc.aio.server(options=tuple((dict(SERVER_OPTIONS) | _KEEPALIVE).items()))
+        options = tuple((dict(SERVER_OPTIONS) | _KEEPALIVE).items())
+        server = grpc.aio.server(options=options, interceptors=interceptors(self._secret, "cluster token"))
         launch_pb2_grpc.add_NodeServiceServicer_to_server(self, server)
         address = join_address(host, bind(server, host, settings.meeting_point()[1]))
         self._server = server
@@ -102,7 +115,8 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
             missing = ", ".join(f"node {node}" for node in range(1, settings.nnodes) if node not in self._outgoing)
             self._met.set_result(
                 f"Waited {settings.dist_timeout:g} s at {address}, but {missing} never arrived. "
-                "Start the same command there with its --node-rank, check the firewall, or raise --dist-timeout."
+                "Start the same command there with its --node-rank, read its log, check the firewall, or raise "
+                "--dist-timeout."
             )
         if problem := self._met.result():
             raise LaunchError(problem)
@@ -160,9 +174,10 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
 
 
 class _Spoke:
-    def __init__(self, settings: EngineSettings, listener: _Listener) -> None:
+    def __init__(self, settings: EngineSettings, listener: _Listener, secret: str | None) -> None:
         self._settings = settings
         self._listener = listener
+        self._metadata = bearer(secret)
         options = tuple((dict(CHANNEL_OPTIONS) | _KEEPALIVE).items())
         self._channel = grpc.aio.insecure_channel(join_address(*settings.meeting_point()), options=options)
         self._outgoing: asyncio.Queue[NodeMessage | None] = asyncio.Queue()
@@ -207,9 +222,15 @@ class _Spoke:
             else:
                 self._listener(message)
 
+        address = self._settings.dist_init_addr
         try:
-            async for message in launch_pb2_grpc.NodeServiceStub(self._channel).Join(outgoing()):
+            async for message in launch_pb2_grpc.NodeServiceStub(self._channel).Join(
+                outgoing(), metadata=self._metadata
+            ):
                 heard(message)
-        except grpc.aio.AioRpcError:
-            pass
-        heard(_lost(f"node 0 at {self._settings.dist_init_addr}"))
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                refusal = f"Node 0 at {address} refused this node. Give every node the same --cluster-token."
+                heard(NodeMessage(failure=refusal))
+                return
+        heard(_lost(f"node 0 at {address}"))

@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from shoal.security import interceptors
 from shoal.transport import SERVER_OPTIONS, bind, join_address
 from shoal.v1 import pod_pb2_grpc
 from shoal.v1.common_pb2 import StepMetadata
@@ -16,14 +17,14 @@ from shoal_shard.server.roster import OpenExchange
 class PodHub(pod_pb2_grpc.PodServiceServicer):
     """It is on every step's path, so it sets no timers: the launch looks at `open` to keep the deadline."""
 
-    def __init__(self, host: str, shards: int, wake: Callable[[int], None]) -> None:
+    def __init__(self, host: str, shards: int, wake: Callable[[int], None], secret: str | None = None) -> None:
         """`wake` gets the step id when an exchange opens while leaders may be asleep."""
         self._shards = shards
         self._wake = wake
         self._step_id = 0
         self._asleep = True
         self._arrived: dict[int, tuple[StepMetadata, asyncio.Future[PodStep]]] = {}
-        self._server = grpc.aio.server(options=SERVER_OPTIONS)
+        self._server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=interceptors(secret, "cluster token"))
         pod_pb2_grpc.add_PodServiceServicer_to_server(self, self._server)
         self.address = join_address(host, bind(self._server, host, 0))
 

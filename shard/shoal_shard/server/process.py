@@ -11,9 +11,11 @@ from pathlib import Path
 
 import psutil
 
+from shoal.logs import LogSettings
 from shoal.v1.common_pb2 import Phase, RankStatus
 from shoal.v1.launch_pb2 import Death, RankCommand, RankEvent, RankReport
 from shoal_shard.link import frame, read_event
+from shoal_shard.parallel.pod import SECRET_VARIABLE
 from shoal_shard.server.child import Child, describe_exit
 
 _NATIVE_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
@@ -21,13 +23,19 @@ _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 class RankProcess:
-    def __init__(self, rank: int, inherited_fds: list[int]) -> None:
+    def __init__(
+        self, rank: int, inherited_fds: list[int], logs: LogSettings | None = None, secret: str | None = None
+    ) -> None:
+        logs = logs or LogSettings()
         self._socket, theirs = socket.socketpair()
         self._crash_file = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
         self._oom_kills = _oom_kills()
         with theirs:
             fds = [theirs.fileno(), self._crash_file.fileno()]
-            self.child = Child("shoal_shard.engine.rank", [str(number) for number in (rank, *fds)], fds + inherited_fds)
+            arguments = [logs.log_level, logs.log_format, *map(str, (rank, *fds))]
+            self.child = Child(
+                "shoal_shard.engine.rank", arguments, fds + inherited_fds, {SECRET_VARIABLE: secret or ""}
+            )
         status = RankStatus(rank=rank, host=socket.gethostname(), pid=self.child.process.pid)
         status.phases.append(Phase(name="starting"))
         self.report = RankReport(status=status)

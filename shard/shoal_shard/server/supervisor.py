@@ -9,6 +9,8 @@ import logging
 import time
 from collections.abc import Callable
 
+from shoal.logs import LogSettings
+from shoal.security import ClusterSecurity, warn_if_open
 from shoal.transport import join_address
 from shoal.v1.common_pb2 import SHARD_STATE_SERVING
 from shoal_shard.errors import LaunchError
@@ -22,9 +24,17 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, settings: EngineSettings, host: str, first_port: int, restart_attempts: int = 0) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        cluster: ClusterSecurity,
+        logs: LogSettings,
+        host: str,
+        first_port: int,
+        restart_attempts: int = 0,
+    ) -> None:
         """Binds the endpoints, so that a taken port is an OSError before anything starts. Port 0 picks free ones."""
-        self._settings = settings
+        self._settings, self._cluster, self._logs = settings, cluster, logs
         self._restart_attempts = restart_attempts
         self._served: set[int] = set()  # replicas
         local, size = settings.local_ranks, settings.shard_ranks
@@ -34,7 +44,8 @@ class Supervisor:
         if first_port + count > 2**16:
             raise LaunchError(f"{count} shards from --grpc-port {first_port} would need ports above 65535.")
         published = published_host(settings, host)
-        self._fronts = [Front(host, first_port and first_port + index, published) for index in range(count)]
+        self._fronts = [Front(host, first_port and first_port + index, published, cluster) for index in range(count)]
+        warn_if_open(log, host, cluster.cluster_token, cluster.tls, "--cluster-token")
         fronts = iter(self._fronts)
         self._by_replica = [{shard: next(fronts) for shard in shards} for _ in range(settings.replicas)]
         self.addresses = tuple(join_address(host, front.port) for front in self._fronts)
@@ -73,7 +84,7 @@ class Supervisor:
 
         restarts = Restarts(self._restart_attempts)
         while not stop.is_set():
-            launch = Launch(self._settings, replica, self._by_replica[replica])
+            launch = Launch(self._settings, self._cluster, self._logs, replica, self._by_replica[replica])
             try:
                 if (failure := await launch.run(on_serving, stop)) is None:
                     return True
