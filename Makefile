@@ -13,12 +13,12 @@ BIN := $(VENV)/bin
 # The tools start other tools by name. PATH is set in the recipes because make 3.81 ignores an exported one.
 ACTIVATE = PATH="$$(cd $(BIN) && pwd):$$PATH:$$PWD/.tools/bin"
 
-.PHONY: run test quick lint stubs gpu constraints grpcurl
+.PHONY: run test quick lint stubs gpu constraints tools
 
 run: $(SHARD)
 	$(ACTIVATE) exec shoal serve --model-path "$(MODEL)" $(ARGS)
 
-test: $(DEV) grpcurl
+test: $(DEV) tools
 	$(ACTIVATE) pytest -n 2 --dist loadfile $(ARGS)
 
 quick: $(DEV)
@@ -41,8 +41,10 @@ gpu: $(DEV)
 constraints:
 	$(BIN)/python scripts/constraints.py
 
-grpcurl:
-	@scripts/grpcurl.sh
+tools:
+	@scripts/tool.sh grpcurl https://github.com/fullstorydev/grpcurl/releases \
+		github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
+	@scripts/tool.sh docker-compose https://github.com/docker/compose/releases
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
