@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 # The tools start other tools by name. PATH is set in the recipes because make 3.81 ignores an exported one.
 ACTIVATE = PATH="$$(cd $(BIN) && pwd):$$PATH:$$PWD/.tools/bin"
 
-.PHONY: run test quick lint stubs gpu constraints tools
+.PHONY: run test quick matrix lint stubs gpu constraints tools
 
 run: $(SHARD)
 	$(ACTIVATE) exec shoal serve --model-path "$(MODEL)" $(ARGS)
@@ -23,6 +23,10 @@ test: $(DEV) tools
 
 quick: $(DEV)
 	$(ACTIVATE) pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+matrix: $(DEV)
+	$(ACTIVATE) SHOAL_TEST_ALL_PAIRS=1 SHOAL_TEST_ALL_BUILDS=1 pytest -n 2 --dist loadfile --timeout 3600 \
+		tests/shard/engine/test_combinations.py tests/kernels/test_compilation.py $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check
