@@ -5,9 +5,10 @@ with Client("localhost:50051") as client:
         print(response.text, end="")
 """
 
+import json
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import grpc
 
@@ -19,8 +20,8 @@ from shoal.v1.inference_pb2_grpc import InferenceServiceStub
 DEFAULT_ADDRESS = "localhost:50051"
 REQUEST_ID_HEADER = "x-request-id"
 
-# Each is {"role": ..., "content": ...}.
-Messages = Sequence[Mapping[str, str] | pb.ChatMessage]
+# Each has the fields of `shoal.v1.ChatMessage`, as in {"role": ..., "content": ...}.
+Messages = Sequence[Mapping[str, Any] | pb.ChatMessage]
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -43,6 +44,28 @@ class SamplingOptions(TypedDict, total=False):
     logprobs: bool
     top_logprobs: int
     prompt_logprobs: bool
+
+
+class ChatOptions(TypedDict, total=False):
+    """What shapes a conversation's prompt, besides its messages."""
+
+    tools: Sequence[Mapping[str, Any]]  # Each has a "name", and may have a "description" and "parameters".
+    chat_template_kwargs: Mapping[str, Any]
+
+
+class GenerateOptions(SamplingOptions, ChatOptions, total=False):
+    """The other fields of `shoal.v1.GenerateRequest`, with JSON as Python values."""
+
+    batch: Sequence[str | Sequence[int]]
+    n: int
+    echo: bool
+    json_schema: Mapping[str, Any]
+    json_object: bool
+    regex: str
+    choice: Sequence[str]
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, str]  # Or {"name": ...}.
+    parallel_tool_calls: bool
+    separate_reasoning: bool
 
 
 class ShoalError(Exception):
@@ -82,10 +105,10 @@ class Client:
         token_ids: Sequence[int] | None = None,
         timeout_s: float | None = None,
         request_id: str | None = None,
-        **sampling: Unpack[SamplingOptions],
+        **options: Unpack[GenerateOptions],
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Yields what is new as it comes. Closing the generator early cancels the request."""
-        request = _generate_request(prompt, messages, token_ids, sampling)
+        request = _generate_request(prompt, messages, token_ids, options)
         call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata + _named(request_id))
         try:
             with _shoal_errors():
@@ -94,9 +117,14 @@ class Client:
             call.cancel()
 
     def tokenize(
-        self, prompt: str | None = None, *, messages: Messages | None = None, timeout_s: float | None = None
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Messages | None = None,
+        timeout_s: float | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[int]:
-        request = pb.TokenizeRequest(prompt=prompt, messages=_chat_messages(messages))
+        request = pb.TokenizeRequest(prompt=prompt, **_chat_fields(messages, options))
         with _shoal_errors():
             return list(self._stub.Tokenize(request, timeout=timeout_s, metadata=self._metadata).token_ids)
 
@@ -141,10 +169,10 @@ class AsyncClient:
         token_ids: Sequence[int] | None = None,
         timeout_s: float | None = None,
         request_id: str | None = None,
-        **sampling: Unpack[SamplingOptions],
+        **options: Unpack[GenerateOptions],
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Yields what is new as it comes. Closing the generator, or cancelling its task, cancels the request."""
-        request = _generate_request(prompt, messages, token_ids, sampling)
+        request = _generate_request(prompt, messages, token_ids, options)
         call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata + _named(request_id))
         try:
             with _shoal_errors():
@@ -154,9 +182,14 @@ class AsyncClient:
             call.cancel()
 
     async def tokenize(
-        self, prompt: str | None = None, *, messages: Messages | None = None, timeout_s: float | None = None
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Messages | None = None,
+        timeout_s: float | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[int]:
-        request = pb.TokenizeRequest(prompt=prompt, messages=_chat_messages(messages))
+        request = pb.TokenizeRequest(prompt=prompt, **_chat_fields(messages, options))
         with _shoal_errors():
             return list((await self._stub.Tokenize(request, timeout=timeout_s, metadata=self._metadata)).token_ids)
 
@@ -188,16 +221,58 @@ def _named(request_id: str | None) -> tuple[tuple[str, str], ...]:
     return ((REQUEST_ID_HEADER, request_id),) if request_id else ()
 
 
-def _chat_messages(messages: Messages | None) -> list[pb.ChatMessage]:
-    return [turn if isinstance(turn, pb.ChatMessage) else pb.ChatMessage(**turn) for turn in messages or ()]
+def output_format(kind: str, value: Any) -> pb.OutputFormat:
+    """`kind` is a field of `shoal.v1.OutputFormat`, and `value` what `GenerateOptions` has under that name."""
+    match kind:
+        case "json_schema":
+            return pb.OutputFormat(json_schema=value if isinstance(value, str) else json.dumps(value))
+        case "regex":
+            return pb.OutputFormat(regex=value)
+        case "choice":
+            return pb.OutputFormat(choice=pb.Choice(options=[value] if isinstance(value, str) else value))
+        case _:
+            return pb.OutputFormat(json_object=pb.AnyObject() if value else None)
+
+
+def tool_choice(choice: str | Mapping[str, str]) -> pb.ToolChoice:
+    if not isinstance(choice, str):
+        return pb.ToolChoice(mode=pb.TOOL_MODE_REQUIRED, name=choice["name"])
+    modes = {"auto": pb.TOOL_MODE_UNSPECIFIED, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+    if choice not in modes:
+        raise ValueError(f'tool_choice must be "auto", "none", "required" or {{"name": ...}}, got {choice!r}')
+    return pb.ToolChoice(mode=modes[choice])
+
+
+def tool(name: str, description: str | None = None, parameters: Mapping[str, Any] | None = None) -> pb.Tool:
+    return pb.Tool(name=name, description=description, parameters=json.dumps(parameters) if parameters else "")
+
+
+def batch(prompts: Sequence[str | Sequence[int]]) -> list[pb.Prompt]:
+    return [pb.Prompt(text=each) if isinstance(each, str) else pb.Prompt(token_ids=each) for each in prompts]
+
+
+def _chat_fields(messages: Messages | None, options: ChatOptions) -> dict[str, Any]:
+    variables = options.get("chat_template_kwargs")
+    return {
+        "messages": [turn if isinstance(turn, pb.ChatMessage) else pb.ChatMessage(**turn) for turn in messages or ()],
+        "tools": [tool(**each) for each in options.get("tools") or ()],
+        "chat_template_kwargs": json.dumps(variables) if variables else "",
+    }
 
 
 def _generate_request(
-    prompt: str | None, messages: Messages | None, token_ids: Sequence[int] | None, sampling: SamplingOptions
+    prompt: str | None, messages: Messages | None, token_ids: Sequence[int] | None, options: GenerateOptions
 ) -> pb.GenerateRequest:
-    fields: dict[str, Any] = dict(sampling)
+    fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if isinstance(fields.get("stop"), str):  # Protobuf would take it for a list of characters.
         fields["stop"] = [fields["stop"]]
-    return pb.GenerateRequest(
-        prompt=prompt, messages=_chat_messages(messages), token_ids=token_ids, sampling=pb.Sampling(**fields)
-    )
+    sampling = {name: fields.pop(name) for name in SamplingOptions.__annotations__ if name in fields}
+    kinds = [kind for kind in pb.OutputFormat.DESCRIPTOR.fields_by_name if kind in fields]
+    if len(kinds) > 1:
+        raise ValueError(f"{kinds[1]} cannot be given together with {kinds[0]}; give only one")
+    if kinds:
+        fields["format"] = output_format(kinds[0], fields.pop(kinds[0]))
+    if "tool_choice" in fields:
+        fields["tool_choice"] = tool_choice(fields["tool_choice"])
+    fields |= _chat_fields(messages, options) | {"batch": batch(fields.get("batch", ()))}
+    return pb.GenerateRequest(prompt=prompt, token_ids=token_ids, sampling=pb.Sampling(**sampling), **fields)

@@ -37,6 +37,7 @@ class Fleet:
         self._rediscover = asyncio.Event()
         self._model: ServedModel | None = None
         self._loader = TokenizerLoader()
+        self._chat_template = settings.read_chat_template()
         self._admitting = asyncio.Lock()
         self._turns = itertools.count()
 
@@ -127,7 +128,7 @@ class Fleet:
                 problem = f"its model {offer.info.name} differs in name or files from {self._model.info.name}"
                 raise ShoalError(grpc.StatusCode.FAILED_PRECONDITION, problem)
             else:
-                self._model = await ServedModel.load(offer, self._loader)
+                self._model = await ServedModel.load(offer, self._loader, self._settings, self._chat_template)
             if self._is_given(link):
                 self._discovery.note_pod(link.address, offer.pod_addresses, offer.pod_index)
                 self._rediscover.set()

@@ -1,4 +1,4 @@
-"""One request, from its first submission to its last response.
+"""One choice of a request, from its first submission to its last response.
 
 A generation outlives its stay on a shard. Whenever it is on none and its client wants more, it submits what remains,
 output so far included. That is how it starts, how it moves on from a shard that refuses it or is lost, and how it
@@ -43,8 +43,18 @@ class Surroundings:
     settings: RouterSettings
 
 
+@dataclass
+class Home:
+    """The shard that the choices for one prompt last went to. They go together, to share its prefill."""
+
+    link: ShardLink | None = None
+
+
 class Generation:
-    def __init__(self, output: Output, model: ServedModel, around: Surroundings, arrived_s: float) -> None:
+    def __init__(
+        self, output: Output, model: ServedModel, around: Surroundings, arrived_s: float, home: Home | None = None
+    ) -> None:
+        self._home = home
         self._output, self._model, self._around = output, model, around
         self._max_lag_tokens = around.settings.max_lag_tokens
         self._last_sent_s = arrived_s
@@ -152,7 +162,13 @@ class Generation:
     def _submit(self) -> bool:
         request = self._output.request
         length = len(request.prompt_ids) + request.sampling.max_new_tokens
-        link = self._around.fleet.pick(self._model, length, partial(block_hashes, request.prompt_ids), self._refusals)
+        link = self._home.link if self._home else None
+        if link is None or link in self._refusals or not link.can_take(self._model, length):
+            link = self._around.fleet.pick(
+                self._model, length, partial(block_hashes, request.prompt_ids), self._refusals
+            )
+        if self._home:
+            self._home.link = link
         if link:
             self._place, self.shard_address = (link, link.submit(self._output.remainder(), self)), link.address
         return link is not None

@@ -1,4 +1,4 @@
-"""What a router knows of the model, all of it learnt from a shard."""
+"""What a router knows of the model: what a shard tells it, and what its flags override."""
 
 import hashlib
 import json
@@ -10,8 +10,11 @@ from shoal.limits import InvalidRequest
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.inference_pb2 import Sampling
 from shoal.v1.shard_pb2 import ShardModel
+from shoal_router.settings import RouterSettings
+from shoal_router.text.answer import END_THINK, THINK
 from shoal_router.text.loader import TokenizerError, TokenizerLoader
 from shoal_router.text.tokenizer import Tokenizer
+from shoal_router.text.tool_formats import ToolFormat, choose_format
 
 logger = logging.getLogger(__name__)
 
@@ -23,17 +26,25 @@ class ServedModel:
     default_sampling: Sampling
     tokenizer: Tokenizer | None
     why_no_tokenizer: str = ""
+    tool_format: ToolFormat | None = None
+    reasons: bool = False
 
     @classmethod
-    async def load(cls, offer: ShardModel, loader: TokenizerLoader) -> Self:
+    async def load(
+        cls, offer: ShardModel, loader: TokenizerLoader, settings: RouterSettings, chat_template: str | None
+    ) -> Self:
         info = ModelInfo()
         info.CopyFrom(offer.info)  # A reference would keep the whole offer in memory.
         known = info, fingerprint(offer), _default_sampling(offer.files.get("generation_config.json", b"{}"))
         try:
-            return cls(*known, await loader.load(dict(offer.files), offer.info.model_path))
+            tokenizer = await loader.load(dict(offer.files), offer.info.model_path, chat_template)
         except TokenizerError as error:
             logger.warning("Only requests made of token ids can be served: %s", error)
             return cls(*known, None, str(error))
+        source = tokenizer.tool_template.source if tokenizer.tool_template else ""
+        parser = settings.reasoning_parser
+        reasons = THINK in source or END_THINK in source if parser == "auto" else parser != "none"
+        return cls(*known, tokenizer, tool_format=choose_format(settings.tool_call_parser, source), reasons=reasons)
 
     def tokenizer_for(self, field: str) -> Tokenizer:
         """The tokenizer, or a refusal of the field that needs it."""

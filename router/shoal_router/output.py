@@ -1,4 +1,4 @@
-"""One request's output: tokens go in one by one, and responses come out whenever the client is ready for one.
+"""One choice's output: tokens go in one by one, and responses come out whenever the client is ready for one.
 
 Every decision is made per token, so the result cannot depend on how tokens were grouped into messages.
 """
@@ -9,6 +9,7 @@ from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH
 from shoal.v1.inference_pb2 import GenerateResponse, TokenLogprob
 from shoal.v1.shard_pb2 import ShardRequest, TokenScore
 from shoal_router.request import Prepared
+from shoal_router.text.answer import AnswerParser
 from shoal_router.text.detokenizer import Detokenizer
 from shoal_router.text.stop_strings import StopStrings
 from shoal_router.text.tokenizer import Tokenizer
@@ -18,7 +19,10 @@ class Output:
     def __init__(self, prepared: Prepared, tokenizer: Tokenizer | None) -> None:
         self.request = request = prepared.shard_request
         self._tokenizer = tokenizer
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, after=() if prepared.is_chat else request.prompt_ids)
+        after, tags = () if prepared.is_chat else request.prompt_ids, prepared.markup.tags
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, after, tokenizer.pieces_showing(tags))
+        self._parser = AnswerParser(prepared.markup) if tags else None
+        self._index, self._owes_echo = prepared.index, prepared.echo
         self._stop_strings = StopStrings(prepared.stop) if prepared.stop else None
         # Copied out because reading a protobuf field is slow for something done on every token.
         self._stop_token_ids = frozenset(request.sampling.stop_token_ids)
@@ -83,12 +87,20 @@ class Output:
         sent_tokens = len(self.token_ids) - self.unsent_tokens
         response = GenerateResponse(text=self._unsent_text, token_ids=self.token_ids[sent_tokens:])
         self._unsent_text, self.unsent_tokens = "", 0
+        if self._index:
+            response.index = self._index
+        if self._owes_echo:
+            response.prompt_token_ids.extend(self.request.prompt_ids)
+            self._owes_echo = False
+        if self._parser:
+            self._parser.split(response, is_last=bool(self.finish_reason))
         if self._unsent_logprobs or self._prompt_logprobs:
             response.logprobs.extend(self._unsent_logprobs)
             response.prompt_logprobs.extend(self._prompt_logprobs)
             self._unsent_logprobs, self._prompt_logprobs = [], []
         if self.finish_reason:
             response.finish_reason = self.finish_reason
+            response.stop_string = self._stop_strings.matched if self._stop_strings else ""
             response.request_id = self.request.request_id
             response.usage.prompt_tokens = len(self.request.prompt_ids)
             response.usage.completion_tokens = len(self.token_ids)

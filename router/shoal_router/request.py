@@ -1,20 +1,27 @@
-"""Turns a public request into one that a shard can run: token ids, and sampling with nothing left out."""
+"""Turns a public request into one for each choice that a shard can run: token ids, and complete sampling."""
 
 import asyncio
 import re
 import secrets
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import Executor
+from copy import copy
 from dataclasses import dataclass
 
 from shoal.client import REQUEST_ID_HEADER
 from shoal.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS, InvalidRequest, check_range, check_request
-from shoal.v1.inference_pb2 import GenerateRequest, Sampling, TokenizeRequest
+from shoal.v1.inference_pb2 import GenerateRequest, Prompt, Sampling, TokenizeRequest
 from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
+from shoal_router.chat import must_call, render
+from shoal_router.grammar import build_grammar, is_constrained
 from shoal_router.model import ServedModel
+from shoal_router.text.answer import Markup
 
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_MESSAGES = 8192
+MAX_N = 128
+MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARACTERS = 1024
 # Tokenizing takes far more memory than the text does, so what cannot possibly fit is refused before it.
@@ -24,16 +31,20 @@ ALWAYS_ALLOWED_CHARACTERS = 2**20
 INLINE_CHARACTERS = 512
 
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_PLAIN = Markup("no", None)
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A valid request: what the shard gets, and what stays with the router."""
+    """One choice of a valid request: what the shard gets, and what stays with the router."""
 
     shard_request: ShardRequest
     stop: tuple[str, ...]
     # The output of a chat is a text of its own, and that of a prompt continues the prompt.
     is_chat: bool
+    markup: Markup = _PLAIN
+    index: int = 0
+    echo: bool = False
 
 
 def request_id_from(header: str | None, prefix: str = "") -> str:
@@ -43,37 +54,62 @@ def request_id_from(header: str | None, prefix: str = "") -> str:
     return header or prefix + uuid.uuid4().hex
 
 
-async def prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> Prepared:
-    """Raises InvalidRequest, naming a field of `request`."""
-    given = {"prompt": request.HasField("prompt"), "messages": request.messages, "token_ids": request.token_ids}
-    source = _only_one({field: bool(value) for field, value in given.items()})
+def count_choices(request: GenerateRequest) -> tuple[int, int]:
+    """The number of prompts, and of choices for each."""
+    prompts, n = len(request.batch) or 1, request.n if request.HasField("n") else 1
+    check_range("n", n, 1, MAX_N)
+    if prompts * n > MAX_CHOICES:
+        raise InvalidRequest("batch", f"asks for {prompts} x {n} choices, and the limit is {MAX_CHOICES}")
+    return prompts, n
+
+
+async def prepare(request: GenerateRequest, model: ServedModel, request_id: str, compilers: Executor) -> list[Prepared]:
+    """Raises InvalidRequest, naming a field of `request`. `compilers` are the threads that may check a grammar."""
+    if is_constrained(request):
+        return await asyncio.wrap_future(compilers.submit(_prepare, request, model, request_id))
+    if request.messages or request.batch or request.n > 1 or len(request.prompt) >= INLINE_CHARACTERS:
+        return await asyncio.to_thread(_prepare, request, model, request_id)
+    return _prepare(request, model, request_id)
+
+
+async def tokenize(request: TokenizeRequest, model: ServedModel) -> Sequence[int]:
+    only_one({"prompt": request.HasField("prompt"), "messages": bool(request.messages)})
+    same = GenerateRequest(**{field.name: value for field, value in request.ListFields()})
+    prompts, _ = await asyncio.to_thread(_encode, same, model)
+    return next(iter(prompts.values()))
+
+
+def _prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> list[Prepared]:
+    _, n = count_choices(request)
     _check_count("stop_token_ids", len(request.sampling.stop_token_ids), MAX_STOP_TOKEN_IDS)
     _check_count("logit_bias", len(request.sampling.logit_bias), MAX_LOGIT_BIASES)
     stop = _stop_strings(request.sampling, model)
-    prompt_ids: Sequence[int] = request.token_ids
-    if source != "token_ids":
-        prompt_ids = await _encode(request, model)
-    shard_request = ShardRequest(
-        request_id=request_id,
-        prompt_ids=prompt_ids,
-        sampling=_fill_sampling(request.sampling, model, len(prompt_ids)),
-    )
-    try:
-        check_request(shard_request, model.info)
-    except InvalidRequest as error:
-        raise InvalidRequest(source if error.field == "prompt" else error.field, error.problem) from None
-    return Prepared(shard_request, stop, is_chat=source == "messages")
+    prompts, markup = _encode(request, model)
+    grammar = build_grammar(request, markup, model) if is_constrained(request) else ""
+    choices: list[Prepared] = []
+    total_bytes = 0
+    for source, prompt_ids in prompts.items():
+        sampling = _fill_sampling(request.sampling, model, len(prompt_ids))
+        sampling.grammar = grammar
+        first = ShardRequest(request_id=request_id, prompt_ids=prompt_ids, sampling=sampling)
+        try:
+            check_request(first, model.info)
+        except InvalidRequest as error:
+            raise InvalidRequest(source if error.field == "prompt" else error.field, error.problem) from None
+        if (total_bytes := total_bytes + n * first.ByteSize()) > MAX_REQUEST_BYTES:
+            problem = f"makes over {MAX_REQUEST_BYTES} bytes of prompts and grammars; send several smaller requests"
+            raise InvalidRequest("batch" if request.batch else "n", problem)
+        for offset in range(n):
+            each = copy(first) if offset else first
+            each.sampling.seed = (sampling.seed + offset) % 2**64
+            choices.append(Prepared(each, stop, source == "messages", markup, len(choices), request.echo))
+    return choices
 
 
-async def tokenize(request: TokenizeRequest, model: ServedModel) -> list[int]:
-    _only_one({"prompt": request.HasField("prompt"), "messages": bool(request.messages)})
-    return await _encode(request, model)
-
-
-def _only_one(inputs: dict[str, bool]) -> str:
+def only_one(inputs: dict[str, bool]) -> str:
     given = [field for field, is_given in inputs.items() if is_given]
     if not given:
-        raise InvalidRequest("prompt", f"is missing; give one of {', '.join(inputs)}")
+        raise InvalidRequest(next(iter(inputs)), f"is missing; give one of {', '.join(inputs)}")
     if len(given) > 1:
         raise InvalidRequest(given[1], f"cannot be given together with {given[0]}; give only one")
     return given[0]
@@ -84,27 +120,36 @@ def _check_count(field: str, count: int, most: int) -> None:
         raise InvalidRequest(field, f"has {count} entries, and the limit is {most}")
 
 
-async def _encode(request: GenerateRequest | TokenizeRequest, model: ServedModel) -> list[int]:
-    _check_count("messages", len(request.messages), MAX_MESSAGES)
-    if not request.messages and len(request.prompt) < INLINE_CHARACTERS:
-        return _encode_now(request, model)
-    return await asyncio.to_thread(_encode_now, request, model)
+def _encode(request: GenerateRequest, model: ServedModel) -> tuple[dict[str, Sequence[int]], Markup]:
+    """Each prompt's tokens, by the field that it came from."""
+    given = {"messages": request.messages, "token_ids": request.token_ids, "batch": request.batch}
+    source = only_one({"prompt": request.HasField("prompt")} | {field: bool(value) for field, value in given.items()})
+    if source == "messages":
+        _check_count("messages", len(request.messages), MAX_MESSAGES)
+        _not_too_long("messages", "".join(message.content for message in request.messages), model)
+        text, markup = render(request, model)
+        return {source: model.tokenizer_for(source).encode_rendered(_not_too_long(source, text, model))}, markup
+    for field, is_given in (
+        ("tools", request.tools),
+        ("tool_choice", must_call(request)),
+        ("chat_template_kwargs", request.chat_template_kwargs),
+    ):
+        if is_given:
+            raise InvalidRequest(field, f"needs messages, and cannot be used with {source}")
+    if source == "batch":
+        fields = {f"batch[{index}]": prompt for index, prompt in enumerate(request.batch)}
+        return {field: _encode_entry(field, prompt, model) for field, prompt in fields.items()}, _PLAIN
+    return {source: request.token_ids or _encode_text(source, request.prompt, model)}, _PLAIN
 
 
-def _encode_now(request: GenerateRequest | TokenizeRequest, model: ServedModel) -> list[int]:
-    if not request.messages:
-        return model.tokenizer_for("prompt").encode_prompt(_not_too_long("prompt", request.prompt, model))
-    tokenizer = model.tokenizer_for("messages")
-    if tokenizer.chat_template is None:
-        raise InvalidRequest("messages", f"cannot be used: {model.info.name} has no chat template. Send a prompt")
-    _not_too_long("messages", "".join(message.content for message in request.messages), model)
-    messages = []
-    for index, message in enumerate(request.messages):
-        if not message.role:
-            raise InvalidRequest(f"messages[{index}].role", 'is empty; give one such as "user"')
-        name = {"name": message.name} if message.HasField("name") else {}
-        messages.append({"role": message.role, "content": message.content, **name})
-    return tokenizer.encode_rendered(_not_too_long("messages", tokenizer.chat_template.render(messages), model))
+def _encode_entry(field: str, prompt: Prompt, model: ServedModel) -> Sequence[int]:
+    if prompt.HasField("text") and prompt.token_ids:
+        raise InvalidRequest(field, "has both text and token_ids; give only one")
+    return _encode_text(field, prompt.text, model) if prompt.HasField("text") else prompt.token_ids
+
+
+def _encode_text(field: str, text: str, model: ServedModel) -> list[int]:
+    return model.tokenizer_for(field).encode_prompt(_not_too_long(field, text, model))
 
 
 def _not_too_long(field: str, text: str, model: ServedModel) -> str:

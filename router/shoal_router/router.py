@@ -10,14 +10,16 @@ import grpc
 
 from shoal import __version__
 from shoal.client import ShoalError
+from shoal.grammars import grammar_threads
 from shoal.limits import InvalidRequest, check_token_ids
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from shoal_router.fleet import Fleet
-from shoal_router.generation import Generation, Surroundings
+from shoal_router.generation import Generation, Home, Surroundings
+from shoal_router.interleave import interleave
 from shoal_router.output import Output
 from shoal_router.pacer import Pacer
-from shoal_router.request import prepare, tokenize
+from shoal_router.request import count_choices, prepare, tokenize
 from shoal_router.settings import RouterSettings
 from shoal_router.tally import CACHED_TOKENS, OPEN_STREAMS, OUTCOMES, PROMPT_TOKENS, REQUESTS, Tally
 from shoal_router.text.detokenizer import detokenize
@@ -32,6 +34,7 @@ class Router:
     def __init__(self, fleet: Fleet, settings: RouterSettings, tally: Tally) -> None:
         self.fleet, self.tally = fleet, tally
         self._around = Surroundings(fleet, Pacer(), tally, settings)
+        self._compilers = grammar_threads()
         self._max_streams = settings.max_streams
         self._open_streams = 0  # With those that are still being tokenized.
         self._generations: set[Generation] = set()
@@ -49,31 +52,33 @@ class Router:
         self, request: pb.GenerateRequest, request_id: str
     ) -> AsyncIterator[AsyncGenerator[pb.GenerateResponse, None]]:
         """Gives the stream of responses. Leaving the block, in whatever way, ends the work on the shard."""
-        arrived_s, output, generation, failure = time.monotonic(), None, None, None
-        self._open_streams += 1
-        self.tally.add(OPEN_STREAMS)
+        arrived_s, failure, streams = time.monotonic(), None, 0
+        choices: dict[Generation, Output] = {}
         try:
             self.check_serving()
-            if self._open_streams > self._max_streams:
-                advice = "Try again later, or raise --max-streams or --workers"
-                problem = f"The router has {self._max_streams} streams open, which is its limit. {advice}"
-                raise ShoalError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
-            model = self.fleet.model
-            output = Output(await prepare(request, model, request_id), model.tokenizer)
-            generation = Generation(output, model, self._around, arrived_s)
-            self._generations.add(generation)
-            async with aclosing(generation.responses()) as responses:
+            prompts, n = count_choices(request)
+            streams = self._reserve(prompts * n)
+            model, homes = self.fleet.model, [Home() if n > 1 else None for _ in range(prompts)]
+            for prepared in await prepare(request, model, request_id, self._compilers):
+                output = Output(prepared, model.tokenizer)
+                choices[Generation(output, model, self._around, arrived_s, homes[prepared.index // n])] = output
+            self._generations.update(choices)
+            each = [generation.responses() for generation in choices]
+            async with aclosing(each[0] if len(each) == 1 else interleave(each)) as responses:
                 yield responses
         except Exception as error:
             failure = error
             raise
         finally:
-            self._generations.discard(generation)
-            self._open_streams -= 1
-            self.tally.add(OPEN_STREAMS, -1)
+            self._generations.difference_update(choices)
+            self._open_streams -= streams
+            self.tally.add(OPEN_STREAMS, -streams)
             self._stream_ended.set()
-            shard = generation.shard_address if generation else ""
-            self._record(request_id, _outcome(output, failure), output, shard, time.monotonic() - arrived_s)
+            duration_s = time.monotonic() - arrived_s
+            for generation, output in choices.items():
+                self._record(request_id, _outcome(output, failure), output, generation.shard_address, duration_s)
+            if not choices:
+                self._record(request_id, _outcome(None, failure), None, "", duration_s)
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         return pb.TokenizeResponse(token_ids=await tokenize(request, self.fleet.model))
@@ -94,6 +99,8 @@ class Router:
             has_tokenizer=model.tokenizer is not None,
             has_chat_template=bool(model.tokenizer and model.tokenizer.chat_template),
             default_sampling=model.default_sampling,
+            tool_call_parser=model.tool_format.family if model.tool_format else "",
+            splits_reasoning=model.reasons,
         )
 
     async def status(self) -> pb.GetStatusResponse:
@@ -114,6 +121,17 @@ class Router:
                     await self._stream_ended.wait()
         for generation in self._generations:
             generation.fail(ShoalError(grpc.StatusCode.UNAVAILABLE, "The router shut down before the output ended"))
+
+    def _reserve(self, streams: int) -> int:
+        if streams > self._max_streams:
+            raise InvalidRequest("n", f"makes {streams} choices in all, and --max-streams is {self._max_streams}")
+        if self._open_streams + streams > self._max_streams:
+            advice = "Try again later, or raise --max-streams or --workers"
+            problem = f"The router would have more than {self._max_streams} streams open, which is its limit. {advice}"
+            raise ShoalError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
+        self._open_streams += streams
+        self.tally.add(OPEN_STREAMS, streams)
+        return streams
 
     def _record(self, request_id: str, outcome: str, output: Output | None, shard: str, duration_s: float) -> None:
         """Neither prompts nor refusals, which may quote them, are logged."""

@@ -2,9 +2,20 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Literal
 
 from shoal.security import Tls, check_secret
+
+# By the names that SGLang and vLLM have for them.
+TOOL_CALL_PARSERS = {
+    **dict.fromkeys(("hermes", "qwen", "qwen25"), "hermes"),
+    **dict.fromkeys(("llama3", "llama3_json"), "llama3"),
+    "mistral": "mistral",
+    **dict.fromkeys(("deepseekv3", "deepseek_v3"), "deepseekv3"),
+    **dict.fromkeys(("deepseekv31", "deepseek_v31"), "deepseekv31"),
+}
+REASONING_PARSERS = ("none", "think", "qwen3", "deepseek-r1", "deepseek_r1", "deepseek-v3", "deepseek_v3")
 
 
 @dataclass(frozen=True)
@@ -14,7 +25,7 @@ class RouterSettings:
     port: Annotated[int, "The HTTP port; 0 picks a free one"] = 30000
     grpc_port: Annotated[int, "The gRPC port; 0 picks a free one"] = 50051
     max_lag_tokens: Annotated[int, "How far a client may fall behind before its request is paused on the shard"] = 1024
-    drain_timeout: Annotated[float, "How long open streams get to finish once the router is told to stop"] = 10.0
+    drain_timeout: Annotated[float, "How long open streams get to finish once the router is told to stop"] = 30.0
     workers: Annotated[int, "Router processes, which share the two ports"] = 1
     routing_policy: Annotated[
         Literal["cache-aware", "round-robin"], "Choose shards by cached prefix and load, or in turn"
@@ -23,6 +34,11 @@ class RouterSettings:
     shard_timeout: Annotated[float, "Seconds of silence after which a shard's streams move to another"] = 5.0
     failover_timeout: Annotated[float, "Seconds that a stream waits for a shard when none is left"] = 120.0
     max_shard_deaths: Annotated[int, "A request that has been on this many dying shards is failed"] = 3
+    chat_template: Annotated[str | None, "A Jinja file, or a template itself, to use in place of the model's"] = None
+    tool_call_parser: Annotated[
+        str, "The format of tool calls: auto, hermes, llama3, mistral, deepseekv3, deepseekv31"
+    ] = "auto"
+    reasoning_parser: Annotated[str, "Whether to split <think> text off: auto (by the template), think, none"] = "auto"
     api_key: Annotated[str | None, "The secret that clients need for all but health"] = field(default=None, repr=False)
     tls_cert: Annotated[str | None, "A PEM certificate; with it, HTTP and gRPC use TLS"] = None
     tls_key: Annotated[str | None, "The PEM key of --tls-cert"] = None
@@ -49,11 +65,32 @@ class RouterSettings:
                 raise ValueError(f"--{name.replace('_', '-')} must be finite and at least {least}, got {value}")
         if self.shard_timeout > 3600:
             raise ValueError(f"--shard-timeout must be at most 3600, got {self.shard_timeout}")
+        for flag, name, known in (
+            ("--tool-call-parser", self.tool_call_parser, TOOL_CALL_PARSERS),
+            ("--reasoning-parser", self.reasoning_parser, REASONING_PARSERS),
+        ):
+            if name != "auto" and name not in known:
+                raise ValueError(f"{flag} must be one of auto, {', '.join(known)}; got {name!r}")
+        self.read_chat_template()
         check_secret("--api-key", self.api_key)
         if self.tls_client_ca and not self.tls_cert:
             raise ValueError("--tls-client-ca needs --tls-cert and --tls-key")
         if self.tls:
             self.tls.check("--tls-cert", "--tls-key", "--tls-client-ca")
+
+    def read_chat_template(self) -> str | None:
+        if self.chat_template is None:
+            return None
+        from shoal_router.text.chat_template import ChatTemplate  # Every command imports this module; few need Jinja.
+
+        source = self.chat_template
+        try:
+            if "{{" not in source and "{%" not in source:
+                source = Path(source).expanduser().read_text("utf-8-sig")
+            ChatTemplate(source, {}).check()
+        except (OSError, ValueError, RuntimeError) as error:
+            raise ValueError(f"--chat-template must be a Jinja template, or a UTF-8 file of one: {error}") from None
+        return source
 
     @property
     def tls(self) -> Tls | None:

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.router import checkpoints
-from tests.router.harness import Harness, background_loop, wait_until
+from tests.router.harness import Harness, background_loop, openai_client, wait_until
 
 loop = pytest.fixture(background_loop, scope="module", name="loop")
 
@@ -39,6 +39,12 @@ def shard(shared_pair):
 @pytest.fixture
 def router(shared_pair, shard):
     return shared_pair[1]
+
+
+@pytest.fixture(scope="module")
+def api(shared_pair):
+    with openai_client(f"http://127.0.0.1:{shared_pair[1].http_port}") as api:
+        yield api
 
 
 @pytest.fixture

@@ -35,6 +35,12 @@ def free_ports(count):
         return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+def openai_client(url):
+    import openai  # It is slow to import, and most users of this module have no need of it.
+
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0)
+
+
 def tokens_of(responses):
     return [token_id for response in responses for token_id in response.token_ids]
 

@@ -16,12 +16,6 @@ COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 USAGE = {"include_usage": True}
 
 
-@pytest.fixture(scope="module")
-def api(shared_pair):
-    with openai.OpenAI(base_url=f"http://127.0.0.1:{shared_pair[1].http_port}/v1", api_key="-", max_retries=0) as api:
-        yield api
-
-
 def test_completions_agree_streamed_and_not(api, say):
     script = say("Paris. 🙂 日本語")
     whole = api.completions.create(model="fake", prompt=[5, 6, 7], logprobs=1)
@@ -102,24 +96,29 @@ def test_bodies_saved_on_windows_give_the_same_prompt(router, shard, reference, 
         ({}, "prompt"),
         ({"prompt": 7}, "prompt"),
         ({"prompt": []}, "prompt"),
-        ({"prompt": ["a", "b"]}, "prompt"),
+        ({"prompt": ["a"] * 1025}, "prompt"),
+        ({"prompt": ["a"] * 9, "n": 128}, "prompt"),
+        ({"prompt": [[5], []]}, "prompt[1]"),
         ({"prompt": [3, 2**31]}, "prompt[1]"),
-        ({"prompt": [[99999]]}, "prompt"),
+        ({"prompt": [[99999]]}, "prompt[0]"),
         *(({"prompt": "a", name: value}, name) for name, value in [
             ("temperature", float("nan")), ("temperature", "hot"), ("temperature", 10**400), ("max_tokens", True),
             ("max_tokens", 10**30), ("max_tokens", 5000), ("min_tokens", -1), ("seed", 2**64), ("logprobs", 21),
             ("logprobs", True), ("stop", 3), ("stream", "yes"), ("logit_bias", {"5": 1e300}), ("logit_bias", []),
             ("top_k", 1.5),
-            ("logit_bias", {"-1": 1}), ("n", 2), ("echo", True), ("suffix", "b"), ("add_special_tokens", False),
+            ("logit_bias", {"-1": 1}), ("n", 0), ("n", 129), ("best_of", 2), ("suffix", "b"),
+            ("add_special_tokens", False), ("tools", [{}]), ("ebnf", "a"), ("guided_grammar", "a"),
         ]),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "text": "a"}]}, "messages[0].content"),
         ({"messages": [{"content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function"),
         ({"messages": HELLO, "max_completion_tokens": 5000}, "max_completion_tokens"),
-        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
-        ({"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, "tools"),
+        ({"messages": HELLO, "echo": True}, "echo"),
+        ({"messages": HELLO, "response_format": {"type": "yaml"}}, "response_format.type"),
         ({"messages": HELLO, "stream": True, "top_p": 2}, "top_p"),
     ],
 )  # fmt: skip

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible API, as an adapter over the request path that gRPC uses."""
+"""OpenAI's API and SGLang's /generate, as adapters over the request path that gRPC uses."""

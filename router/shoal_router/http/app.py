@@ -3,10 +3,11 @@
 import json
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from aiohttp import web
@@ -17,10 +18,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from shoal.client import REQUEST_ID_HEADER, ShoalError
 from shoal.limits import InvalidRequest
 from shoal.security import is_authorized, refusal
-from shoal.v1.inference_pb2 import GenerateResponse
-from shoal_router.http.bodies import Body, ChatBody, CompletionBody
-from shoal_router.http.replies import ChatReply, CompletionReply, Json, Reply
+from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from shoal_router.chat import Json
+from shoal_router.http.bodies import Body
+from shoal_router.http.openai import ChatBody, CompletionBody
+from shoal_router.http.replies import ChatReply, CompletionReply, Reply
+from shoal_router.http.sglang import GenerateBody, GenerateReply
 from shoal_router.metrics import Metrics
+from shoal_router.model import ServedModel
 from shoal_router.request import MAX_REQUEST_BYTES, request_id_from
 from shoal_router.router import Router
 
@@ -37,6 +42,8 @@ _EVENT_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cach
 
 
 _REQUEST_ID = web.RequestKey(REQUEST_ID_HEADER, str)
+
+SomeBody = TypeVar("SomeBody", bound=Body)
 
 
 class ConnectionLog(logging.LoggerAdapter[logging.Logger]):
@@ -59,6 +66,8 @@ def make_app(router: Router, api_key: str | None) -> web.Application:
     app.router.add_post("/v1/completions", routes.completions)
     app.router.add_post("/v1/chat/completions", routes.chat_completions)
     app.router.add_get("/v1/models", routes.models)
+    app.router.add_post("/generate", routes.generate)
+    app.router.add_get("/get_model_info", routes.model_info)
     app.router.add_get("/health", routes.health)
     app.router.add_get("/metrics", routes.metrics)
     return app
@@ -102,28 +111,38 @@ class _Routes:
         model = {"id": info.name, "object": "model", "created": self._started, "owned_by": "shoal"}
         return web.json_response({"object": "list", "data": [model | {"max_model_len": info.context_length}]})
 
+    async def model_info(self, request: web.Request) -> web.Response:
+        info = self._router.fleet.model.info
+        paths = dict.fromkeys(("model_path", "tokenizer_path"), info.model_path)
+        return web.json_response({**paths, "is_generation": True, "architectures": [info.architecture]})
+
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, CompletionBody, CompletionReply)
+        return await self._generate(request, "cmpl-", CompletionBody, CompletionReply)
 
     async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, ChatBody, ChatReply)
+        return await self._generate(request, "chatcmpl-", ChatBody, ChatReply)
+
+    async def generate(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, "", GenerateBody, GenerateReply)
 
     async def _generate(
-        self, request: web.Request, body_type: type[CompletionBody | ChatBody], reply_type: type[Reply]
+        self,
+        request: web.Request,
+        id_prefix: str,
+        body_type: type[SomeBody],
+        reply_type: Callable[[ServedModel, str, GenerateRequest, SomeBody], Reply],
     ) -> web.StreamResponse:
-        request[_REQUEST_ID] = request_id = request_id_from(
-            request.headers.get(REQUEST_ID_HEADER), reply_type.id_prefix
-        )
+        request[_REQUEST_ID] = request_id = request_id_from(request.headers.get(REQUEST_ID_HEADER), id_prefix)
         body = body_type.parse(await request.read())
-        asked = body.to_request()
-        reply = reply_type(self._router.fleet.model, request_id, asked.sampling.logprobs)
         events = web.StreamResponse(headers=_EVENT_HEADERS)
         last_event = b""
+        asked = body.to_request()
+        reply = reply_type(self._router.fleet.model, request_id, asked, body)
         try:
             async with self._router.generate(asked, request_id) as responses:
                 if not body.stream:
                     return web.json_response(reply.whole(await _merge(responses)))
-                await _stream(request, events, body, reply, responses)
+                await _stream(request, events, reply, responses)
         except InvalidRequest as error:
             raise InvalidRequest(body.spelling(error.field), error.problem) from None
         except ConnectionError:  # The client has left.
@@ -137,28 +156,27 @@ class _Routes:
         return events
 
 
-async def _merge(responses: AsyncIterator[GenerateResponse]) -> GenerateResponse:
-    whole, texts = GenerateResponse(), []
+async def _merge(responses: AsyncIterator[GenerateResponse]) -> list[GenerateResponse]:
+    """One response for each choice, in order."""
+    wholes: defaultdict[int, GenerateResponse] = defaultdict(GenerateResponse)
+    texts: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
     async for response in responses:
-        whole.MergeFrom(response)
-        texts.append(response.text)
-    whole.text = "".join(texts)
-    return whole
+        wholes[response.index].MergeFrom(response)
+        texts[response.index].append((response.text, response.reasoning))
+    for index, whole in wholes.items():
+        whole.text, whole.reasoning = map("".join, zip(*texts[index], strict=True))
+    return [wholes[index] for index in sorted(wholes)]
 
 
 async def _stream(
-    request: web.Request,
-    events: web.StreamResponse,
-    body: Body,
-    reply: Reply,
-    responses: AsyncIterator[GenerateResponse],
+    request: web.Request, events: web.StreamResponse, reply: Reply, responses: AsyncIterator[GenerateResponse]
 ) -> None:
     async for response in responses:
         if not events.prepared:  # The headers wait this long, so that a shard's refusal still gets its own status.
             await events.prepare(request)
         await events.write(_event(reply.chunk(response)))
-    if body.stream_options and body.stream_options.include_usage:
-        await events.write(_event(reply.usage_chunk(response.usage)))
+    for chunk in reply.last_chunks():
+        await events.write(_event(chunk))
 
 
 def _event(data: Json) -> bytes:

@@ -1,13 +1,16 @@
-"""OpenAI's request bodies, and the `GenerateRequest` that each stands for. A null is the same as a missing field."""
+"""What all request bodies share: parsing, sampling fields and refusals. A null is the same as a missing field."""
 
 import json
-from typing import Annotated, Any, Literal, Self, TypeVar
+from abc import abstractmethod
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from shoal.client import batch, output_format
 from shoal.limits import InvalidRequest
-from shoal.v1.inference_pb2 import ChatMessage, GenerateRequest, Sampling
-from shoal_router.request import MAX_MESSAGES
+from shoal.v1.inference_pb2 import GenerateRequest, OutputFormat, Sampling
+from shoal_router.chat import Json
+from shoal_router.request import MAX_CHOICES, only_one
 
 
 def _whole_number(value: object) -> object:
@@ -22,8 +25,7 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole_numbe
 T = TypeVar("T")
 # Otherwise a million wrong items would make a million error records.
 Array = Annotated[list[T], Field(fail_fast=True)]
-
-OPENAI_COMPLETION_MAX_TOKENS = 16
+Schema = Json | str
 
 _SAME_IN_SAMPLING = {
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -31,25 +33,29 @@ _SAME_IN_SAMPLING = {
 }
 
 # Fields of OpenAI, vLLM and SGLang that would change the output, each with the values at which it would not.
-# Null, "", [] and {} never do. Any other unknown field is taken to be harmless.
+# Null, "", [] and {} never do. A body that supports one declares it. Any other unknown field is taken to be harmless.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("n", "best_of", "length_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("length_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "spaces_between_special_tokens"), (True,)),
     **dict.fromkeys(("echo", "use_beam_search", "continue_final_message", "return_hidden_states"), (False,)),
     **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "return_tokens_as_token_ids"), (False,)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("tools", "functions", "tool_calls", "tool_call_id", "suffix", "audio", "web_search_options"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("json_schema", "regex", "ebnf", "stop_regex", "bad_words", "allowed_token_ids"), ()),
+    **dict.fromkeys(("tools", "functions", "suffix", "audio", "web_search_options"), ()),
+    **dict.fromkeys(
+        ("guided_grammar", "guided_whitespace_pattern", "grammar", "structural_tag", "whitespace_pattern"), ()
+    ),
+    **dict.fromkeys(("ebnf", "stop_regex", "bad_words", "allowed_token_ids"), ()),
     **dict.fromkeys(("chat_template", "chat_template_kwargs", "documents", "reasoning_effort", "lora_path"), ()),
     **dict.fromkeys(("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens", "custom_logit_processor"), ()),
-    "logits_processors": (),
-    "response_format": ({"type": "text"},),
+    **dict.fromkeys(("logits_processors", "token_ids_logprob", "session_params", "input_embeds"), ()),
+    **dict.fromkeys(("image_data", "audio_data", "video_data"), ()),
+    **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
+    "include_reasoning": (True,),
     "modalities": (["text"],),
 }
 
 
-class _Object(BaseModel):
+class JsonObject(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
     def refuse_unsupported(self, path: str = "") -> None:
@@ -59,18 +65,12 @@ class _Object(BaseModel):
                 raise InvalidRequest(path + name, f"is not supported; leave it out{allowed}")
 
 
-class StreamOptions(_Object):
-    include_usage: bool | None = None
+class Options(JsonObject):
+    """The fields that OpenAI's bodies have at the top, and SGLang's in `sampling_params`."""
 
-
-class Body(_Object):
-    """What completions and chats have in common."""
-
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    min_tokens: Count | None = None
+    n: Count | None = None
+    json_schema: Schema | None = None
+    regex: str | None = None
     temperature: float | None = None
     top_k: Count | None = None
     top_p: float | None = None
@@ -83,7 +83,26 @@ class Body(_Object):
     stop: str | Array[str] | None = None
     stop_token_ids: Array[Int32] | None = None
     ignore_eos: bool | None = None
-    add_special_tokens: bool | None = None
+
+    def sampling(self, seed: int | None, **fields: Any) -> Sampling:
+        return Sampling(
+            seed=seed if seed is None or seed < 2**63 else seed - 2**64,
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            **self.model_dump(include=_SAME_IN_SAMPLING),
+            **fields,
+        )
+
+    def formats(self) -> dict[str, tuple[str, Any]]:
+        """For each field that can ask for a format: the kind of format, and the field's value."""
+        return {"json_schema": ("json_schema", self.json_schema), "regex": ("regex", self.regex)}
+
+    def output_format(self) -> OutputFormat | None:
+        given = {name: (kind, value) for name, (kind, value) in self.formats().items() if value not in (None, "")}
+        return output_format(*given[only_one(dict.fromkeys(given, True))]) if given else None
+
+
+class Body(JsonObject):
+    stream: bool | None = None
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -96,85 +115,25 @@ class Body(_Object):
         body.refuse_unsupported()
         return body
 
+    @abstractmethod
     def spelling(self, field: str) -> str:
         """What the sender of this body calls a field of `GenerateRequest`."""
-        max_tokens = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        return {"max_new_tokens": max_tokens, "min_new_tokens": "min_tokens", "token_ids": "prompt"}.get(field, field)
 
-    def _sampling(self, default_max_tokens: int | None, **logprobs: Any) -> Sampling:
-        limits = self.max_completion_tokens, self.max_tokens, default_max_tokens
-        return Sampling(
-            max_new_tokens=next((limit for limit in limits if limit is not None), None),
-            min_new_tokens=self.min_tokens,
-            seed=self.seed if self.seed is None or self.seed < 2**63 else self.seed - 2**64,
-            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
-            **self.model_dump(include=_SAME_IN_SAMPLING),
-            **logprobs,
-        )
+    @abstractmethod
+    def to_request(self) -> GenerateRequest: ...
 
 
-class CompletionBody(Body):
-    prompt: str | Array[Int32] | Array[str] | Array[Array[Int32]]
-    logprobs: Count | Literal[False] | None = None
-
-    def spelling(self, field: str) -> str:
-        return "logprobs" if field == "top_logprobs" else super().spelling(field)
-
-    def to_request(self) -> GenerateRequest:
-        prompt: Any = self.prompt
-        if prompt == [] or prompt == [[]]:
-            raise InvalidRequest("prompt", "is empty; it needs at least one token")
-        if isinstance(prompt, list) and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                raise InvalidRequest("prompt", f"holds {len(prompt)} prompts; send one in each request")
-            prompt = prompt[0]
-        if self.add_special_tokens is False and isinstance(prompt, str):
-            raise InvalidRequest("add_special_tokens", "cannot be false for a text prompt; send token ids")
-        wants_logprobs = self.logprobs is not None and self.logprobs is not False
-        sampling = self._sampling(
-            # OpenAI's default must not contradict a minimum, which OpenAI does not have.
-            max(OPENAI_COMPLETION_MAX_TOKENS, self.min_tokens or 0),
-            logprobs=wants_logprobs,
-            top_logprobs=self.logprobs or 0,
-        )
-        if isinstance(prompt, str):
-            return GenerateRequest(prompt=prompt, sampling=sampling)
-        return GenerateRequest(token_ids=prompt, sampling=sampling)
-
-
-class TextPart(_Object):
-    type: Literal["text"]
-    text: str
-
-
-class Message(_Object):
-    role: str
-    content: str | Array[TextPart] | None = None
-    name: str | None = None
-
-    def to_proto(self) -> ChatMessage:
-        content = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        # "developer" is OpenAI's newer name for the role that templates know as "system".
-        role = "system" if self.role == "developer" else self.role
-        return ChatMessage(role=role, content=content or "", name=self.name)
-
-
-class ChatBody(Body):
-    messages: Annotated[Array[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    logprobs: bool | None = None
-    top_logprobs: Count | None = None
-
-    def to_request(self) -> GenerateRequest:
-        if self.add_special_tokens:
-            raise InvalidRequest("add_special_tokens", "cannot be true for a chat; its template adds them")
-        for index, message in enumerate(self.messages):
-            message.refuse_unsupported(f"messages[{index}].")
-            if message.content is None and message.role != "assistant":
-                raise InvalidRequest(f"messages[{index}].content", "is missing; only an assistant's may be left out")
-        return GenerateRequest(
-            messages=[message.to_proto() for message in self.messages],
-            sampling=self._sampling(None, logprobs=self.logprobs, top_logprobs=self.top_logprobs),
-        )
+def prompt_fields(field: str, prompt: Any) -> Json:
+    """The field of `GenerateRequest` for a text, a list of token ids, or a list of either."""
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if not prompt:
+        raise InvalidRequest(field, "is empty; it needs at least one token")
+    if isinstance(prompt[0], int):
+        return {"token_ids": prompt}
+    if len(prompt) > MAX_CHOICES:
+        raise InvalidRequest(field, f"has {len(prompt)} entries, and the limit is {MAX_CHOICES}")
+    return {"batch": batch(prompt)}
 
 
 def _first_problem(error: ValidationError) -> InvalidRequest:
@@ -186,6 +145,8 @@ def _first_problem(error: ValidationError) -> InvalidRequest:
     for step in problem["loc"]:
         if isinstance(step, int):
             path += f"[{step}]"
-        elif step.isidentifier() and step != "str":  # The others are pydantic's names for the alternatives.
+        elif (
+            step.isidentifier() and step != "str" and step.islower()
+        ):  # The others are pydantic's names for the alternatives.
             path += f".{step}"
     return InvalidRequest(path.removeprefix(".") or "body", f"is not valid: {problem['msg']}")

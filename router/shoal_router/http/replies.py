@@ -1,15 +1,19 @@
 """OpenAI's response bodies, made from `GenerateResponse`s."""
 
+import codecs
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
-from shoal.v1.inference_pb2 import GenerateResponse, TokenLogprob, Usage
+from shoal.v1.common_pb2 import FINISH_REASON_STOP
+from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse, TokenLogprob, ToolCall, Usage
+from shoal_router.chat import Json
+from shoal_router.http.openai import OpenAiBody
 from shoal_router.model import ServedModel
 from shoal_router.router import FINISH_REASONS
-
-Json = dict[str, Any]
+from shoal_router.text.detokenizer import Detokenizer
 
 # JSON has no infinity; this is what OpenAI sends for a token that is all but impossible.
 _LOWEST_LOGPROB = -9999.0
@@ -18,80 +22,140 @@ _LOWEST_LOGPROB = -9999.0
 class Reply(ABC):
     """The answer to one request: either `whole` once, or `chunk` for each response in order."""
 
-    id_prefix: str
+    def __init__(self, model: ServedModel, request_id: str, asked: GenerateRequest) -> None:
+        self._tokenizer, self._request_id, self._asked = model.tokenizer, request_id, asked
+        self._head = {"id": request_id, "created": int(time.time()), "model": model.info.name}
+
+    @abstractmethod
+    def whole(self, choices: Sequence[GenerateResponse]) -> Json | list[Json]: ...
+
+    @abstractmethod
+    def chunk(self, response: GenerateResponse) -> Json: ...
+
+    def last_chunks(self) -> list[Json]:
+        return []
+
+    def _token(self, token_id: int) -> str:
+        return self._tokenizer.token_text(token_id) if self._tokenizer else f"token_id:{token_id}"
+
+
+class OpenAiReply(Reply):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: ServedModel, request_id: str, wants_logprobs: bool) -> None:
-        self._tokenizer = model.tokenizer
-        self._wants_logprobs = wants_logprobs
-        self._head = {"id": request_id, "created": int(time.time()), "model": model.info.name}
+    def __init__(self, model: ServedModel, request_id: str, asked: GenerateRequest, body: OpenAiBody) -> None:
+        super().__init__(model, request_id, asked)
+        self._usage_chunk = body.wants_usage_event
+        self._usage = Usage()
+        self._begun: set[int] = set()  # These three are by choice.
+        self._calling: set[int] = set()
+        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
-    def whole(self, response: GenerateResponse) -> Json:
-        choice = self._choice(response, streamed=False)
-        return {**self._head, "object": self.whole_object, "choices": [choice], "usage": _usage(response.usage)}
+    def whole(self, choices: Sequence[GenerateResponse]) -> Json:
+        made = [self._choice(response, streamed=False) for response in choices]
+        return {**self._head, "object": self.whole_object, "choices": made, "usage": _usage(self._usage)}
 
     def chunk(self, response: GenerateResponse) -> Json:
         return {**self._head, "object": self.chunk_object, "choices": [self._choice(response, streamed=True)]}
 
-    def usage_chunk(self, usage: Usage) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": [], "usage": _usage(usage)}
+    def last_chunks(self) -> list[Json]:
+        chunk = {**self._head, "object": self.chunk_object, "choices": [], "usage": _usage(self._usage)}
+        return [chunk] if self._usage_chunk else []
 
     def _choice(self, response: GenerateResponse, streamed: bool) -> Json:
-        return {
-            "index": 0,
-            **self._content(response.text, streamed),
-            "logprobs": self._logprobs(response.logprobs) if self._wants_logprobs else None,
-            "finish_reason": FINISH_REASONS.get(response.finish_reason),
-        }
+        index, reason = response.index, None
+        choice = {"index": index, **self._content(response, streamed)}
+        self._begun.add(index)
+        if response.finish_reason:
+            self._count(response)
+            has_called = index in self._calling and response.finish_reason == FINISH_REASON_STOP
+            reason = "tool_calls" if has_called else FINISH_REASONS[response.finish_reason]
+        choice["finish_reason"] = reason
+        return choice
 
-    def _token(self, scored: TokenLogprob) -> str:
-        return scored.text if self._tokenizer else f"token_id:{scored.token_id}"
+    def _count(self, response: GenerateResponse) -> None:
+        total, usage = self._usage, response.usage
+        if response.index % (self._asked.n or 1) == 0:  # A prompt counts once, however many choices it has.
+            total.prompt_tokens += usage.prompt_tokens
+            total.cached_tokens += usage.cached_tokens
+        total.completion_tokens += usage.completion_tokens
+        total.accepted_drafts += usage.accepted_drafts
+        total.rejected_drafts += usage.rejected_drafts
 
     @abstractmethod
-    def _content(self, text: str, streamed: bool) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, tokens: Sequence[TokenLogprob]) -> Json: ...
+    def _content(self, response: GenerateResponse, streamed: bool) -> Json: ...
 
 
-class CompletionReply(Reply):
-    id_prefix = "cmpl-"
+class _Offsets:
+    """Where each token starts in a choice's text. The tokens of one character all start at that character."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, piece: bytes) -> int:
+        start = self.length
+        self.length += len(self._decoder.decode(piece))
+        return start
+
+
+class CompletionReply(OpenAiReply):
     whole_object = chunk_object = "text_completion"
-    _text_offset = 0
 
-    def _content(self, text: str, streamed: bool) -> Json:
-        return {"text": text}
-
-    def _logprobs(self, tokens: Sequence[TokenLogprob]) -> Json:
-        offsets = []
-        for scored in tokens:
-            offsets.append(self._text_offset)
-            self._text_offset += len(scored.text)
-        return {
-            "tokens": [self._token(scored) for scored in tokens],
-            "token_logprobs": [_finite(scored.logprob) for scored in tokens],
-            "top_logprobs": [self._top(scored) for scored in tokens],
-            "text_offset": offsets,
+    def _content(self, response: GenerateResponse, streamed: bool) -> Json:
+        echo, starts = self._echo(response) if self._asked.echo and response.prompt_token_ids else ("", [])
+        if not self._asked.sampling.logprobs:
+            return {"text": echo + response.text, "logprobs": None}
+        offsets, tokenizer = self._offsets[response.index], self._tokenizer
+        offsets.length += len(echo)
+        starts += [offsets.add(tokenizer.visible_pieces[id_] if tokenizer else b"") for id_ in response.token_ids]
+        scored = [*response.prompt_logprobs, *response.logprobs]
+        unscored = [None] if response.prompt_token_ids else []  # Nothing comes before the first token.
+        logprobs = {
+            "tokens": list(map(self._token, [*response.prompt_token_ids, *response.token_ids])),
+            "token_logprobs": [*unscored, *(finite(each.logprob) for each in scored)],
+            "top_logprobs": [*unscored, *map(self._top, scored)],
+            "text_offset": starts,
         }
+        return {"text": echo + response.text, "logprobs": logprobs}
+
+    def _echo(self, response: GenerateResponse) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens starts in it."""
+        token_ids, tokenizer, asked = response.prompt_token_ids, self._tokenizer, self._asked
+        if tokenizer is None:
+            return "", [0] * len(token_ids)
+        sent = asked.batch[response.index // (asked.n or 1)].text if asked.batch else asked.prompt
+        was_text = bool(sent) or asked.HasField("prompt")
+        # A BOS that the tokenizer added is no part of the text that was sent.
+        added = (
+            was_text and not tokenizer.visible_pieces[token_ids[0]] and not sent.startswith(self._token(token_ids[0]))
+        )
+        detokenizer = Detokenizer(tokenizer, pieces=tokenizer.pieces)
+        parts = [""] * added + list(map(detokenizer.add, token_ids[added:]))
+        text = sent if was_text else "".join(parts)
+        return text, [min(start, len(text)) for start in accumulate(map(len, parts[:-1]), initial=0)]
 
     def _top(self, scored: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for candidate in *scored.top, scored:  # Where two tokens have the same text, the likelier one stays.
-            top.setdefault(self._token(candidate), _finite(candidate.logprob))
+            top.setdefault(self._token(candidate.token_id), finite(candidate.logprob))
         return top
 
 
-class ChatReply(Reply):
-    id_prefix = "chatcmpl-"
+class ChatReply(OpenAiReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    _role_sent = False
 
-    def _content(self, text: str, streamed: bool) -> Json:
-        role = {} if self._role_sent else {"role": "assistant"}
-        self._role_sent = True
-        return {"delta" if streamed else "message": {**role, "content": text}}
+    def _content(self, response: GenerateResponse, streamed: bool) -> Json:
+        message: Json = {} if response.index in self._begun else {"role": "assistant"}
+        message["content"] = response.text
+        if response.reasoning:
+            message |= {"content": response.text or None, "reasoning_content": response.reasoning}
+        if response.tool_calls:
+            self._calling.add(response.index)
+            message |= {"content": response.text or None, "tool_calls": _calls(response.tool_calls, streamed)}
+        logprobs = self._logprobs(response.logprobs) if self._asked.sampling.logprobs else None
+        return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
     def _logprobs(self, tokens: Sequence[TokenLogprob]) -> Json:
         entries = [self._entry(scored) | {"top_logprobs": list(map(self._entry, scored.top))} for scored in tokens]
@@ -99,10 +163,21 @@ class ChatReply(Reply):
 
     def _entry(self, scored: TokenLogprob) -> Json:
         piece = list(self._tokenizer.pieces[scored.token_id]) if self._tokenizer else None
-        return {"token": self._token(scored), "logprob": _finite(scored.logprob), "bytes": piece}
+        return {"token": self._token(scored.token_id), "logprob": finite(scored.logprob), "bytes": piece}
 
 
-def _finite(logprob: float) -> float:
+def _calls(parts: Iterable[ToolCall], streamed: bool) -> list[Json]:
+    calls: dict[int, Json] = {}
+    for part in parts:
+        call = calls.setdefault(part.index, {"function": {"arguments": ""}})
+        call["function"]["arguments"] += part.arguments
+        if part.name:
+            call |= {"id": part.id, "type": "function"}
+            call["function"]["name"] = part.name
+    return [{"index": index, **call} if streamed else call for index, call in calls.items()]
+
+
+def finite(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 

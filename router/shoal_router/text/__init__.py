@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, chat templates, detokenizing and stop strings."""
+"""Between text and token ids: the tokenizer, chat templates, detokenizing, stop strings, reasoning and tool calls."""

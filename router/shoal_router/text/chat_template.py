@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property, partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.parser
 import jinja2.sandbox
 
@@ -30,7 +31,7 @@ def _refuse(message: str) -> NoReturn:
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._special_tokens = special_tokens
 
     @cached_property
@@ -41,11 +42,33 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML.
         functions = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        return environment.from_string(self._source, globals={**self._special_tokens, **functions})
+        return environment.from_string(self.source, globals={**self._special_tokens, **functions})
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        """The conversation, up to where the assistant would speak."""
+    @cached_property
+    def reads_tools(self) -> bool:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return "tools" in jinja2.meta.find_undeclared_variables(self._template.environment.parse(self.source))
+        except jinja2.TemplateError:  # Rendering will say what is wrong.
+            return False
+
+    def check(self) -> None:
+        """Raises ValueError if this cannot be a chat template."""
+        try:
+            self._template  # noqa: B018
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"line {error.lineno}: {error.message}") from None
+        if "messages" not in self.source:
+            raise ValueError("it never uses `messages`")
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The conversation, up to where the assistant would speak."""
+        context = {"add_generation_prompt": True, "documents": None, **(variables or {})}
+        try:
+            return self._template.render(context | {"messages": messages, "tools": tools})
         except Exception as error:  # A template is a program, and can fail in any way on input that it did not expect.
             raise InvalidRequest("messages", f"could not be rendered by the model's chat template: {error}") from None

@@ -8,15 +8,15 @@ import codecs
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from shoal_router.text.tokenizer import Tokenizer
+from shoal_router.text.tokenizer import Pieces, Tokenizer
 
 _MAX_PENDING_BYTES = 3
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = (), show_special_tokens: bool = False) -> None:
-        """`after` holds the tokens that the text continues, if it is not a text of its own."""
-        self._pieces = tokenizer.pieces if show_special_tokens else tokenizer.visible_pieces
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = (), pieces: Pieces | None = None) -> None:
+        """`after` holds the tokens that the text continues, if any. By default, `pieces` hide special tokens."""
+        self._pieces = tokenizer.visible_pieces if pieces is None else pieces
         self._pending = b""
         self._drop_space = tokenizer.drops_first_space
         # They decide whether a first space is real, and may end in the middle of a character.
@@ -41,5 +41,5 @@ class Detokenizer:
 
 
 def detokenize(tokenizer: Tokenizer, token_ids: Iterable[int], show_special_tokens: bool) -> str:
-    detokenizer = Detokenizer(tokenizer, show_special_tokens=show_special_tokens)
+    detokenizer = Detokenizer(tokenizer, pieces=tokenizer.pieces if show_special_tokens else None)
     return "".join(map(detokenizer.add, token_ids)) + detokenizer.flush()

@@ -41,8 +41,8 @@ class TokenizerLoader:
             )
         return self._process
 
-    async def load(self, files: Mapping[str, bytes], model_path: str) -> Tokenizer:
-        """Takes the files by name. Raises TokenizerError."""
+    async def load(self, files: Mapping[str, bytes], model_path: str, chat_template: str | None = None) -> Tokenizer:
+        """Takes the files by name, and a template to use in place of theirs. Raises TokenizerError."""
         # transformers corrects some tokenizers by their hub name, so the folder is given that name.
         folder = model_path if _HUB_NAME.fullmatch(model_path) else "model"
         try:
@@ -53,7 +53,8 @@ class TokenizerLoader:
                 resolved = await self._resolve(scratch, folder)
         finally:
             await self.close()
-        return await asyncio.to_thread(lambda: Tokenizer(**json.loads(resolved)))
+        override = {"chat_templates": {"default": chat_template}} if chat_template else {}
+        return await asyncio.to_thread(lambda: Tokenizer(**json.loads(resolved) | override))
 
     async def close(self) -> None:
         process, self._process = self._process, None

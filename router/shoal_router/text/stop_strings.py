@@ -7,6 +7,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._first_characters = {stop[0] for stop in stops}
+        self.matched = ""
         self._held = ""  # The longest end of the text so far that a stop string begins with.
 
     def add(self, new_text: str, may_stop: bool) -> tuple[str, bool]:
@@ -19,6 +20,7 @@ class StopStrings:
             starts = (text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops)
             if (first := min((start for start in starts if start >= 0), default=None)) is not None:
                 self._held = ""
+                self.matched = next(stop for stop in self._stops if text.startswith(stop, first))
                 return text[:first], True
         safe = next((start for start in range(len(text)) if self._may_begin(text, start)), len(text))
         self._held = text[safe:]

@@ -48,12 +48,29 @@ class Tokenizer:
         self._bos_token = special_tokens.get("bos_token")
         source = chat_templates.get("default")
         self.chat_template = ChatTemplate(source, special_tokens) if source else None
-        special_ids = [id_ for id_, token in self._pipeline.get_added_tokens_decoder().items() if token.special]
+        source = chat_templates.get("tool_use")
+        self.tool_template = ChatTemplate(source, special_tokens) if source else self.chat_template
+        added = self._pipeline.get_added_tokens_decoder()
+        self._added_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
+        self._special_ids = [id_ for id_, token in added.items() if token.special]
+        self._pieces_by_tags: dict[tuple[str, ...], Pieces] = {}
         self.pieces = Pieces(self._pipeline)
-        self.visible_pieces = Pieces(self._pipeline, hidden=special_ids)
+        self.visible_pieces = self.pieces_showing(())
         # SentencePiece puts a space before a text when encoding, and takes it off again when decoding.
         decoder = self._pipeline.decoder
         self.drops_first_space: bool = decoder is None or decoder.decode(["▁a"]) == "a"
+
+    def pieces_showing(self, tags: tuple[str, ...]) -> Pieces:
+        """Special tokens are hidden, but for those that spell one of `tags`."""
+        if tags not in self._pieces_by_tags:
+            pieces = self._pieces_by_tags[tags] = Pieces(self._pipeline, hidden=self._special_ids)
+            pieces.update({self._added_ids[tag]: tag.encode() for tag in tags if tag in self._added_ids})
+        return self._pieces_by_tags[tags]
+
+    def marker_id(self, tag: str) -> int | None:
+        """The token for `tag`, if no text in a grammar matches it. llguidance counts any added <...> as special."""
+        token_id = self._added_ids.get(tag)
+        return token_id if token_id in self._special_ids or (tag[0], tag[-1]) == ("<", ">") else None
 
     def encode_prompt(self, prompt: str) -> list[int]:
         token_ids = self._encode(prompt, add_special_tokens=True)

@@ -1,0 +1,189 @@
+"""OpenAI's request bodies, and the `GenerateRequest` that each stands for."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from shoal.client import tool, tool_choice
+from shoal.limits import InvalidRequest
+from shoal.v1 import inference_pb2 as pb
+from shoal_router.chat import Json
+from shoal_router.http.bodies import Array, Body, Count, Int32, JsonObject, Options, Schema, prompt_fields
+from shoal_router.request import MAX_MESSAGES
+
+OPENAI_COMPLETION_MAX_TOKENS = 16
+
+
+class StreamOptions(JsonObject):
+    include_usage: bool | None = None
+
+
+class NamedSchema(JsonObject):
+    value: Schema = Field(alias="schema")
+
+
+class ResponseFormat(JsonObject):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(JsonObject):
+    json_schema: Schema | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Array[str] | None = None
+
+
+class OpenAiBody(Body, Options):
+    """What completions and chats have in common."""
+
+    stream_options: StreamOptions | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count | None = None
+    best_of: Count | None = None
+    add_special_tokens: bool | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Array[str] | None = None
+
+    @property
+    def wants_usage_event(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def spelling(self, field: str) -> str:
+        max_tokens = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        names = {"max_new_tokens": max_tokens, "min_new_tokens": "min_tokens", "token_ids": "prompt"}
+        names |= {kind: name for name, (kind, value) in self.formats().items() if value is not None}
+        if field.startswith("tools["):
+            return field.replace("].", "].function.")
+        return names.get(field, field.replace("batch", "prompt"))
+
+    def formats(self) -> dict[str, tuple[str, Any]]:
+        formats = super().formats() | {
+            "guided_json": ("json_schema", self.guided_json),
+            "guided_regex": ("regex", self.guided_regex),
+            "guided_choice": ("choice", self.guided_choice),
+        }
+        if (asked := self.response_format) and asked.type == "json_object":
+            formats["response_format"] = "json_object", True
+        elif asked and asked.type == "json_schema":
+            if asked.json_schema is None:
+                raise InvalidRequest("response_format.json_schema", 'is missing; give {"name": ..., "schema": ...}')
+            formats["response_format"] = "json_schema", asked.json_schema.value
+        if structured := self.structured_outputs:
+            structured.refuse_unsupported("structured_outputs.")
+            formats["structured_outputs.json"] = "json_schema", structured.json_schema
+            formats["structured_outputs.json_object"] = "json_object", structured.json_object or None
+            formats["structured_outputs.regex"] = "regex", structured.regex
+            formats["structured_outputs.choice"] = "choice", structured.choice
+        return formats
+
+    def _request(self, default_max_tokens: int | None, logprobs: Json, **fields: Any) -> pb.GenerateRequest:
+        if self.best_of not in (None, 1, self.n):
+            raise InvalidRequest("best_of", "is not supported; leave it out or set it to n")
+        limits = self.max_completion_tokens, self.max_tokens, default_max_tokens
+        max_tokens = next((limit for limit in limits if limit is not None), None)
+        sampling = self.sampling(self.seed, max_new_tokens=max_tokens, min_new_tokens=self.min_tokens, **logprobs)
+        return pb.GenerateRequest(sampling=sampling, n=self.n, format=self.output_format(), **fields)
+
+
+class CompletionBody(OpenAiBody):
+    prompt: str | Array[Int32] | Array[str] | Array[Array[Int32]]
+    logprobs: Count | Literal[False] | None = None
+    echo: bool | None = None
+
+    def spelling(self, field: str) -> str:
+        return "logprobs" if field == "top_logprobs" else super().spelling(field)
+
+    def to_request(self) -> pb.GenerateRequest:
+        first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else self.prompt
+        if self.add_special_tokens is False and isinstance(first, str):
+            raise InvalidRequest("add_special_tokens", "cannot be false for a text prompt; send token ids")
+        wanted = self.logprobs is not None and self.logprobs is not False
+        logprobs = {"logprobs": wanted, "prompt_logprobs": wanted and self.echo, "top_logprobs": self.logprobs or 0}
+        # OpenAI's default must not contradict a minimum, which OpenAI does not have.
+        default_max_tokens = max(OPENAI_COMPLETION_MAX_TOKENS, self.min_tokens or 0)
+        return self._request(default_max_tokens, logprobs, echo=self.echo, **prompt_fields("prompt", self.prompt))
+
+
+class TextPart(JsonObject):
+    type: Literal["text"]
+    text: str
+
+
+class Function(JsonObject):
+    """As a tool declares it, as a choice names it, or as a message calls it."""
+
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    arguments: str | Json | None = None
+
+
+class Tool(JsonObject):
+    type: Literal["function"] | None = None
+    function: Function
+    id: str | None = None
+
+    def declaration(self) -> pb.Tool:
+        return tool(self.function.name, self.function.description, self.function.parameters)
+
+    def call(self) -> pb.ToolCall:
+        given = self.function.arguments
+        arguments = json.dumps(given, ensure_ascii=False) if isinstance(given, dict) else given
+        return pb.ToolCall(id=self.id, name=self.function.name, arguments=arguments)
+
+
+class Message(JsonObject):
+    role: str
+    content: str | Array[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Array[Tool] | None = None
+    tool_call_id: str | None = None
+
+    def to_proto(self) -> pb.ChatMessage:
+        content = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        return pb.ChatMessage(
+            # "developer" is OpenAI's newer name for the role that templates know as "system".
+            role="system" if self.role == "developer" else self.role,
+            content=content,
+            name=self.name,
+            reasoning=self.reasoning_content,
+            tool_calls=[each.call() for each in self.tool_calls or ()],
+            tool_call_id=self.tool_call_id,
+        )
+
+
+class ChatBody(OpenAiBody):
+    messages: Annotated[Array[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    logprobs: bool | None = None
+    top_logprobs: Count | None = None
+    tools: Array[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Json | None = None
+    separate_reasoning: bool | None = None
+
+    def to_request(self) -> pb.GenerateRequest:
+        if self.add_special_tokens:
+            raise InvalidRequest("add_special_tokens", "cannot be true for a chat; its template adds them")
+        for index, message in enumerate(self.messages):
+            message.refuse_unsupported(f"messages[{index}].")
+            if message.content is None and message.role != "assistant":
+                raise InvalidRequest(f"messages[{index}].content", "is missing; only an assistant's may be left out")
+        choice = {"name": self.tool_choice.function.name} if isinstance(self.tool_choice, Tool) else self.tool_choice
+        return self._request(
+            None,
+            {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs},
+            messages=[message.to_proto() for message in self.messages],
+            tools=[each.declaration() for each in self.tools or ()],
+            tool_choice=tool_choice(choice or "auto"),
+            parallel_tool_calls=self.parallel_tool_calls,
+            chat_template_kwargs=json.dumps(self.chat_template_kwargs) if self.chat_template_kwargs else "",
+            separate_reasoning=self.separate_reasoning,
+        )

@@ -1,0 +1,106 @@
+"""Models that differ in how they write reasoning and calls, without a shard or a server."""
+
+import asyncio
+from functools import cache
+
+from tokenizers import AddedToken
+
+from shoal.client import _generate_request
+from shoal.grammars import grammar_threads
+from shoal.v1.common_pb2 import ModelInfo
+from shoal.v1.inference_pb2 import Sampling
+from shoal_router.model import ServedModel
+from shoal_router.request import prepare
+from shoal_router.text.tokenizer import Tokenizer
+from shoal_router.text.tool_formats import choose_format
+from tests.router import checkpoints
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/name"}}, "required": ["city"]}
+TOOLS = [{"name": "weather", "parameters": CITY | {"$defs": {"name": {"type": "string"}}}}, {"name": "weather_now"}]
+# Arguments with everything in them that could end a call early.
+ARGUMENTS = '{"city": "Zürich 🙂 }\\" ]\\\\"}'
+
+
+def deepseek(text):
+    return text.replace("<|", "<\uff5c").replace("|>", "\uff5c>").replace("~", "▁")
+
+
+# For each format: what its published template has in it, and two calls as that template writes them.
+WRITTEN = {
+    "hermes": (
+        "<tool_call>",
+        '<tool_call>\n{"name": "weather", "arguments": ARGS}\n</tool_call>\n'
+        '<tool_call>\n{"name": "weather_now", "arguments": {}}\n</tool_call>',
+    ),
+    "llama3": (
+        'Respond in the format {"name": function name, "parameters": dictionary',
+        '{"name": "weather", "parameters": ARGS}; {"name": "weather_now", "parameters": {}}',
+    ),
+    "mistral": (
+        "[TOOL_CALLS][",
+        '[TOOL_CALLS][{"name": "weather", "arguments": ARGS}, {"name": "weather_now", "arguments": {}}]',
+    ),
+    "mistral 0.3": (
+        "[TOOL_CALLS] [",
+        '[TOOL_CALLS] [{"name": "weather", "arguments": ARGS}, {"name": "weather_now", "arguments": {}}]',
+    ),
+    "mistral 3": ("'[TOOL_CALLS]' + name + '[ARGS]'", "[TOOL_CALLS]weather[ARGS]ARGS[TOOL_CALLS]weather_now[ARGS]{}"),
+    "deepseekv3": (
+        deepseek("tool['type'] + '<|tool~sep|>' + tool['function']['name']"),
+        deepseek(
+            "<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>weather\n```json\nARGS\n```<|tool~call~end|>\n"
+            "<|tool~call~begin|>function<|tool~sep|>weather_now\n```json\n{}\n```<|tool~call~end|><|tool~calls~end|>"
+        ),
+    ),
+    "deepseekv31": (
+        deepseek("tool['function']['name'] + '<|tool~sep|>' + tool['function']['arguments']"),
+        deepseek(
+            "<|tool~calls~begin|><|tool~call~begin|>weather<|tool~sep|>ARGS<|tool~call~end|>"
+            "<|tool~call~begin|>weather_now<|tool~sep|>{}<|tool~call~end|><|tool~calls~end|>"
+        ),
+    ),
+}
+TAG_KINDS = "pieces", "added", "special"
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}{% for message in messages %}"
+    "{{ message.role }} {{ message.tool_call_id }}: {{ message.content }}{% for call in message.tool_calls %}"
+    "<tool_call>{{ call.id }} {{ call.function.name }} {{ call.function.arguments | tojson }}{% endfor %}</s>"
+    "{% endfor %}assistant:{{ {true: '<think>\n', false: '<think></think>\n'}.get(enable_thinking, '') }}"
+)
+
+
+def two_calls(name):
+    before, _, after = WRITTEN[name][1].replace("[ARGS]", "\0").partition("ARGS")
+    return (before + ARGUMENTS + after).replace("\0", "[ARGS]")
+
+
+@cache
+def dialect(name="hermes", tags="special", make=checkpoints.byte_level, template=TEMPLATE):
+    """A model, and its tokenizer as the tokenizers library runs it."""
+    form, library = choose_format("auto", WRITTEN[name][0]), make()
+    if tags != "pieces":
+        names = "<think>", "</think>", *form.tags
+        library.add_tokens([AddedToken(tag, special=tags == "special", normalized=False) for tag in names])
+    library.normalizer = None  # A model puts no space after a tag, as SentencePiece's normalizer would.
+    info = ModelInfo(vocab_size=library.get_vocab_size(), context_length=8192, eos_token_ids=[checkpoints.EOS])
+    tokenizer = Tokenizer(library.to_str(), {}, {"default": template})
+    return ServedModel(info, "", Sampling(repetition_penalty=1), tokenizer, tool_format=form, reasons=True), library
+
+
+compilers = cache(grammar_threads)
+
+
+def prepared(model, messages=HELLO, **options):
+    request = _generate_request(None, messages, None, options)
+    return asyncio.run(prepare(request, model, "a", compilers()))[0]
+
+
+def joined(responses):
+    """The reasoning, the text, and each call's name and arguments."""
+    calls = []
+    for part in (part for response in responses for part in response.tool_calls):
+        assert bool(part.id) == bool(part.name) == (part.index == len(calls))
+        calls += [("", "")] * bool(part.name)
+        calls[part.index] = calls[part.index][0] + part.name, calls[part.index][1] + part.arguments
+    return "".join(each.reasoning for each in responses), "".join(each.text for each in responses), calls
