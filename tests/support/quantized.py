@@ -12,6 +12,7 @@ from tests.support.checkpoints import ABSENT, write_config
 
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 GPTQ_ORDER = tuple(range(8))
+ONES = np.int32(0x11111111)  # GPTQ's first format takes this from each whole word of zeros.
 PROJECTIONS = r"\.((?!eh_)\w+_proj|kv_a_proj_with_mqa|w[123]|\w+put_linear)\.weight$"
 
 
@@ -49,7 +50,7 @@ def save_int4_twin(source, folder, quantization):
         words, zeros, scales = (tensors.pop(layer + kind).numpy() for kind in ("qweight", "qzeros", "scales"))
         tensors.pop(f"{layer}g_idx", None)
         levels = _unpack(words, AWQ_ORDER) if is_awq else _unpack(words.T, GPTQ_ORDER).T
-        zeros = _unpack(zeros, AWQ_ORDER) if is_awq else _unpack(zeros, GPTQ_ORDER) + 1
+        zeros = _unpack(zeros, AWQ_ORDER) if is_awq else _unpack(zeros + ONES, GPTQ_ORDER)
         groups = np.arange(len(levels)) // quantization["group_size"]
         tensors[f"{layer}weight"] = _dequantized(levels, zeros, scales, groups)
     return _save(source, folder, tensors, ABSENT)
@@ -85,13 +86,14 @@ def _to_int4(weight, quantization, random):
         groups = random.permutation(groups)
     peaks = np.stack([np.abs(weight[groups == group]).max(0) for group in range(groups.max() + 1)])
     scales = (peaks / 7 * random.choice([-1, 1], peaks.shape)).astype(np.float16)
-    zeros = np.full(peaks.shape, 8) if quantization.get("sym") else random.integers(6, 11, peaks.shape)
+    uneven = random.choice([0, 6, 7, 8, 9, 10, 15], peaks.shape)
+    zeros = np.full(peaks.shape, 8) if quantization.get("sym") else uneven
     levels = (np.round(weight / scales[groups]) + zeros[groups]).clip(0, 15).astype(np.int64)
     if quantization["quant_method"] == "awq":
         stored = {"qweight": _pack(levels, AWQ_ORDER), "qzeros": _pack(zeros, AWQ_ORDER)}
     else:
-        stored_zeros = zeros if quantization.get("checkpoint_format") == "gptq_v2" else zeros - 1
-        stored = {"qweight": _pack(levels.T, GPTQ_ORDER).T, "qzeros": _pack(stored_zeros, GPTQ_ORDER)}
+        offset = 0 if quantization.get("checkpoint_format") == "gptq_v2" else ONES
+        stored = {"qweight": _pack(levels.T, GPTQ_ORDER).T, "qzeros": _pack(zeros, GPTQ_ORDER) - offset}
         stored["g_idx"] = groups.astype(np.int32)
     stored = {kind: torch.from_numpy(array) for kind, array in (stored | {"scales": scales}).items()}
     return stored, _dequantized(levels, zeros, scales, groups)

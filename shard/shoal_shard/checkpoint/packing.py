@@ -18,7 +18,8 @@ NARROWEST_BLOCK = 16  # and down to this many.
 class Int4Form:
     method: str  # gptq or awq
     group_size: int | None  # None makes one group of all the inputs
-    zero_offset: int = 0  # added to the stored zeros
+    # Added to each word of stored zeros, and not to each nibble: a zero of 0 has borrowed from its neighbour.
+    zeros_offset: int = 0
     act_order: bool = False
 
     @property
@@ -91,7 +92,8 @@ def choose_packing(stored: Packing | None, flag: str | None) -> Packing | None:
 def _gptq(section: Fields) -> Int4Form:
     version = section.choice(section.spelling("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
     group_size = _int4_group_size(section)
-    return Int4Form("gptq", group_size, int(version == "gptq"), section.flag("desc_act") and group_size is not None)
+    zeros_offset = 0x11111111 if version == "gptq" else 0
+    return Int4Form("gptq", group_size, zeros_offset, section.flag("desc_act") and group_size is not None)
 
 
 def _awq(section: Fields) -> Int4Form:

@@ -52,7 +52,10 @@ _KEYS_BY_TYPE = {
     "default": (),
     "linear": (),
     "llama3": ("low_freq_factor", "high_freq_factor"),
-    "yarn": ("beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim", "finetuned"),
+    "yarn": (
+        *("beta_fast", "beta_slow", "truncate", "finetuned"),
+        *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
+    ),
 }
 
 
@@ -92,7 +95,7 @@ def _read_scaling(kind: str, rope: Fields, config: Fields) -> Scaling | None:
         slow_turns=rope.number("beta_slow", 1),
         fast_turns=rope.number("beta_fast", 32),
         truncate=rope.flag("truncate", True),
-        magnitude=rope.number("attention_factor", _yarn_magnitude(rope, factor)),
+        magnitude=rope.number("attention_factor", _yarn_magnitude(rope, factor) * rope.number("attn_factor", 1)),
         latent_magnitude=_mscale(rope, "mscale_all_dim", factor) if rope.values.get("mscale_all_dim") else 1,
     )
 

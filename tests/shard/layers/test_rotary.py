@@ -32,3 +32,8 @@ def test_the_table_of_a_full_size_model_matches_transformers(tmp_path, changes):
     table = Rotary(parts, read_config(tmp_path).rope, 128).cos_sin
     cos, sin = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))(torch.zeros(1), torch.arange(9000)[None])
     torch.testing.assert_close(table, torch.cat([cos[0, :, :64], sin[0, :, :64]], dim=1), atol=1e-4, rtol=0)
+
+
+def test_the_attn_factor_of_r1s_qwen_distillation_cancels_the_default_magnitude(tmp_path):
+    write_config(tmp_path, CONFIGS / "qwen3-8b", rope_scaling=YARN | {"attn_factor": 0.8782488562869419})
+    assert read_config(tmp_path).rope.scaling.magnitude == pytest.approx(1, abs=1e-12)

@@ -122,6 +122,14 @@ def test_without_files_the_config_says_which_layers_are_quantized(tmp_path):
     assert weight_bytes(["layers.1.mlp", "gate"]) - weight_bytes([]) == pytest.approx(3 * 4096 * 12288, rel=1e-3)
 
 
+def test_a_gptq_zero_of_0_gives_back_what_it_borrowed_from_its_neighbour(quantized, tmp_path):
+    # The zeros below are the word 0x0F870010, less 0x11111111.
+    words = torch.full((3, 12), 0xFE75EEFF - 2**32, dtype=torch.int32)
+    model = load(edited(quantized("gptq")[0], tmp_path, {f"{DOWN}.qzeros": words}))
+    first_words = [zeros[0, :8].tolist() for name, zeros in model.named_parameters() if name.endswith("zeros")]
+    assert [0, 1, 0, 0, 7, 8, 15, 0] in first_words
+
+
 def test_old_gptq_files_may_hold_blank_biases_and_no_group_index(quantized, tmp_path):
     folder, twin = quantized("gptq")
     assert_acts_as_twin(edited(folder, tmp_path, {f"{DOWN}.bias": torch.zeros(96), f"{DOWN}.g_idx": None}), twin, 2)

@@ -48,7 +48,7 @@ class Int4Weight(Weight):
             return (nibbles[0::2] | nibbles[1::2] << 4).T.contiguous().view(torch.int32)
 
         def zeros(words: Tensor) -> Tensor:
-            return self._own_groups(self._unpack_outputs(words, outputs) + self.form.zero_offset)
+            return self._own_groups(self._unpack_outputs(words + self.form.zeros_offset, outputs))
 
         block = (inputs, output_words) if awq else (inputs.blocks(NIBBLES), outputs)
         target = self.packed[source.expert][source.rows]
