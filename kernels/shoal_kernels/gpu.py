@@ -54,5 +54,8 @@ class GpuKernels:
         else:
             self._attention.warm_up(shape, cache, max_prefill_tokens, dtype)
 
+    def choose_attention(self, shape: AttentionShape, cache: Tensor) -> None:
+        self._attention.choose(shape, cache)
+
     def plan_attention(self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
         return self._attention.plan(batch, shape, cache)

@@ -172,9 +172,15 @@ class Kernels(Protocol):
         """Bounds the memory that the operations take beside their inputs and results. Touches no device."""
 
     def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
-        """Compiles and chooses this shape's attention kernels. May overwrite any page of `cache` with finite values.
+        """Compiles and checks this shape's attention kernels. May overwrite any page of `cache` with finite values.
 
         `dtype` is the activations' type, which a float8 cache does not tell.
+        """
+
+    def choose_attention(self, shape: AttentionShape, cache: Tensor) -> None:
+        """After `warm_up`, and with a cache like its one, times the kernels that could serve this shape.
+
+        The timings are kept for later starts, so nothing else may be using the device.
         """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

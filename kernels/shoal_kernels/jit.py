@@ -14,7 +14,8 @@ def kernel(*steady: str) -> Callable[[Callable[..., None]], Any]:
     """By default Triton compiles anew when an integer becomes 1 or a multiple of 16, or a pointer's alignment changes.
 
     Here it does so only for the `steady` arguments: those whose loads should be vectorized, and that keep their
-    alignment from step to step.
+    alignment from step to step. An integer that may pass 2**31, such as a stride of the cache, must be declared
+    `tl.int64`, or its width would follow its value.
     """
 
     def declare(function: Callable[..., None]) -> Any:

@@ -47,4 +47,7 @@ class PlainKernels:
         )
 
     def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
-        """There is nothing to compile or choose."""
+        """There is nothing to compile."""
+
+    def choose_attention(self, shape: AttentionShape, cache: Tensor) -> None:
+        """There is nothing to choose between."""

@@ -1,7 +1,7 @@
 """Runs the GPU kernels' own launch code on tensors without contents, and compiles whatever it launches.
 
 Triton reads TRITON_INTERPRET when it is imported, so this runs in a process of its own and prints its findings as JSON.
-To cover a new operation, call it from one of `BUILDS`.
+To cover a new operation, call it from one of `BUILDS`. A name that ends in `:brief` builds only a few of its variants.
 """
 
 import importlib
@@ -38,6 +38,16 @@ def indices(count):
     return empty(2 * count, dtype=torch.int32)[count:]  # aligned for some counts and not for others
 
 
+class BriefKernels(GpuKernels):
+    """Its warm-up reaches every kernel, but in the least and the largest variant at most."""
+
+    warm_up_token_counts = 1, GpuKernels.warm_up_token_counts[-1]
+
+    def warm_up(self, shape, cache, max_prefill_tokens, dtype):
+        batch = replace(make_batch("meta", [16], 1, [(300, 9000)]), max_kv_length=9000)
+        (latent_layer if shape.latent else attention_layer)(self, shape, cache, dtype, batch)
+
+
 # A build is a generator that yields once, when it has done all that a shard's warm-up would.
 
 
@@ -56,8 +66,12 @@ def token_ops(kernels, hidden, intermediate, vocab):
 
 
 def attention(kernels, shape, dtype=torch.bfloat16, cache_dtype=None):
-    cache = empty(1 if shape.latent else 2, 200_000, 16, shape.kv_heads, shape.head_dim, dtype=cache_dtype or dtype)
-    kernels.warm_up(shape, cache, 8192, dtype)
+    # As in a shard, warm-up gets a scratch cache. The strides of the real one need more than 32 bits.
+    scratch, cache = (
+        empty(1 if shape.latent else 2, pages, 16, shape.kv_heads, shape.head_dim, dtype=cache_dtype or dtype)
+        for pages in (8192, 250_000)
+    )
+    kernels.warm_up(shape, scratch, 8192, dtype)
     layer = partial(latent_layer if shape.latent else attention_layer, kernels, shape, cache, dtype)
     layer(make_batch("meta", [1]))
     yield
@@ -121,6 +135,7 @@ BUILDS = {
     "r1-float32-attention": (attention, deepseek_shape(8), torch.float32),
     "r1-tp16-linear": (linear, "fp8-128-128", (2112, 7168)),
     "r1-tp16-experts": (experts, "fp8-128-128", (256, 128, 7168), R1_ROUTING),
+    "r1-tp16-int4-experts": (experts, "int4-128", (256, 128, 7168), R1_ROUTING),
     "mixtral-tp8-experts": (experts, "plain", (8, 1792, 4096), Routing(2, "softmax", True)),
     "v2-lite-experts": (experts, "plain", (64, 1408, 2048), Routing(6, "softmax", False)),
     "qwen3-30b-experts": (experts, "plain", (128, 768, 2048), QWEN3_ROUTING),
@@ -154,10 +169,12 @@ def main(capability, names):
 
     JITFunction.run = compile_only
     late = []
-    for name in names:
-        build, *arguments = BUILDS[name]
-        work = build(GpuKernels(), *arguments)
+    for name in names or BUILDS:
+        (build, *arguments), brief = BUILDS[name.removesuffix(":brief")], name.endswith(":brief")
+        work = build(BriefKernels() if brief else GpuKernels(), *arguments)
         next(work)
+        if brief:
+            continue
         warm = set(compiled)
         list(work)
         late += [binary.name for key, (_, binary) in compiled.items() if key not in warm]

@@ -65,8 +65,9 @@ def stand_in(monkeypatch, tmp_path):
 
 
 def warmed(card="A100"):
-    attention = gpu.GpuAttention()
-    attention.try_flashinfer(SHAPE, torch.zeros(2, 3, 16, 1, 64), 64, card)
+    attention, cache = gpu.GpuAttention(), torch.zeros(2, 3, 16, 1, 64)
+    attention.try_flashinfer(SHAPE, cache, 64, card)
+    attention.choose(SHAPE, cache)
     return attention
 
 
@@ -118,6 +119,17 @@ def test_a_faster_flashinfer_serves_steps_and_is_measured_once_per_card(stand_in
     assert compare.call_count == 2 * len(CASES)
     monkeypatch.setattr(gpu, "plan_triton", Mock(side_effect=AssertionError))
     assert_serves(attention)
+
+
+def test_building_is_announced_and_times_nothing(stand_in, monkeypatch, tmp_path, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setattr(gpu.measure, "compare", Mock())
+    monkeypatch.setattr(gpu.measure, "cross_check", Mock())
+    gpu.GpuAttention().try_flashinfer(SHAPE, torch.zeros(2, 3, 16, 1, 64), 64, "A100")
+    assert (gpu.measure.cross_check.call_count, gpu.measure.compare.call_count) == (len(CASES), 0)
+    assert not list(tmp_path.rglob("*.json"))
+    (line,) = caplog.messages
+    assert "Building FlashInfer" in line and "cached" in line
 
 
 def test_measuring_leaves_a_verdict_file(stand_in, tmp_path, caplog):

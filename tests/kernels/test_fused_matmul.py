@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from shoal_kernels.interface import Routing
+from shoal_kernels.linear.tiles import choose_tile
 from shoal_kernels.matrix import Fp8Matrix
 from tests.kernels.inputs import assert_near
 from tests.kernels.weights import random_experts, random_matrix
@@ -166,6 +167,26 @@ def test_whole_layers_match_their_twins_and_repeat_exactly(
         got, want = getattr(fused, name)(*inputs), getattr(twin, name)(*inputs).float()
         assert (got - want).norm() < 0.015 * want.norm()
         assert torch.equal(got, getattr(fused, name)(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [40, 300, 2000])
+def test_whole_layers_on_the_tensor_cores_differ_only_by_rounding(fused, twin, device, tensor_cores, tokens):
+    x = torch.randn(tokens, 7168, dtype=torch.bfloat16, device=device)
+    experts = random_experts("fp8-128-128", 256, 128, 7168, x.dtype, device)
+    shares, ids = torch.randn(tokens, 256, device=device).softmax(1).topk(8)
+    matrix = random_matrix("fp8-128-128", (2112, 7168), x.dtype, device)
+    # Each rounding of the activations brings 2.6%.
+    cases = ("experts_mlp", (x, experts, ids.int(), shares), 0.06), ("linear", (x, matrix, None), 0.035)
+    for name, inputs, most in cases:
+        got, want = getattr(fused, name)(*inputs), getattr(twin, name)(*inputs).float()
+        assert 0.01 < (got - want).norm() / want.norm() < most
+        assert torch.equal(got, getattr(fused, name)(*inputs))
+
+
+def test_the_largest_float8_tile_leaves_registers_for_both_of_its_sums():
+    tile = choose_tile(random_matrix("fp8-128-128", (2112, 7168), torch.bfloat16, "meta"), torch.bfloat16, 4096)
+    assert (tile.rows, tile.outputs, tile.warps) == (64, 128, 8)
 
 
 @pytest.mark.gpu

@@ -95,7 +95,7 @@ def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:
 @kernel("queries", "cache", "out", "partials", "part_stride")
 def _decode(
     queries, cache, out, partials, log_masses, page_table, page_table_stride, table_rows, kv_lengths, positions,
-    query_starts, tree_starts, tree_masks, width, wanted_splits, part_stride, scale, window,
+    query_starts, tree_starts, tree_masks, width, wanted_splits, part_stride: tl.int64, scale, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK_DIM: tl.constexpr,
     ROTARY: tl.constexpr, BLOCK_ROTARY: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LONG: tl.constexpr,
 ):  # fmt: skip

@@ -1,6 +1,9 @@
 """Attention on a GPU: Triton everywhere, and FlashInfer where warm-up found it faster."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.metadata import version
 
 import torch
@@ -31,8 +34,28 @@ def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:
     return decode.workspace_bytes(shape, limits) + library_bytes
 
 
+@dataclass(frozen=True)
+class _Candidate:
+    """A FlashInfer that is built and agrees with Triton."""
+
+    plan: measure.Planner
+    cases: list[Case]
+    file: VerdictFile
+    verdicts: Verdicts | None  # None where no earlier start has timed it
+
+
+@contextmanager
+def _or_triton_alone() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Importing and building fail in many ways, and none of them stops Triton.
+        cause = str(error).strip().partition("\n")[0]
+        logger.warning("Attention uses Triton alone, as FlashInfer is unusable: %s: %s", type(error).__name__, cause)
+
+
 class GpuAttention:
     def __init__(self) -> None:
+        self._candidates: dict[AttentionShape, _Candidate] = {}
         self._rivals: dict[AttentionShape, tuple[measure.Planner, Verdicts]] = {}
 
     def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
@@ -41,28 +64,33 @@ class GpuAttention:
             self.try_flashinfer(shape, cache, max_prefill_tokens, torch.cuda.get_device_name(cache.device))
 
     def try_flashinfer(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, card: str) -> None:
-        try:
+        with _or_triton_alone():
             library = flashinfer.FlashInferAttention(cache.device)
             cases = cases_to_measure(max_prefill_tokens)
             versions = library.version, version("shoal"), version("triton"), torch.__version__
             file = VerdictFile(cases, (card, shape, cache.dtype, cache.shape[2], *versions))
             verdicts = file.read()
             if verdicts is None:
-                logger.info("Timing FlashInfer against Triton; its first build can take several minutes")
-                timings = {case: measure.compare(plan_triton, library.plan, case, shape, cache) for case in cases}
-                verdicts = {case: timing.flashinfer_s < timing.triton_s for case, timing in timings.items()}
-                file.write(verdicts)
-            else:
-                for case in filter(verdicts.get, cases):  # This also loads the modules that steps will use.
+                logger.info(
+                    "Building FlashInfer's decode and prefill modules, which can take several minutes. "
+                    "They are cached on disk, so later starts only load them."
+                )
+            for case in cases:
+                if verdicts is None or verdicts[case]:  # This also loads the modules that steps will use.
                     measure.cross_check(plan_triton, library.plan, case, shape, cache)
-        except Exception as error:  # Importing and building fail in many ways, and none of them stops Triton.
-            cause = str(error).strip().partition("\n")[0]
-            logger.warning(
-                "Attention uses Triton alone, as FlashInfer is unusable: %s: %s", type(error).__name__, cause
-            )
+            self._candidates[shape] = _Candidate(library.plan, cases, file, verdicts)
+
+    def choose(self, shape: AttentionShape, cache: Tensor) -> None:
+        if (candidate := self._candidates.pop(shape, None)) is None:
             return
-        if any(verdicts.values()):
-            self._rivals[shape] = library.plan, verdicts
+        with _or_triton_alone():
+            rival, verdicts = candidate.plan, candidate.verdicts
+            if verdicts is None:
+                timings = {case: measure.compare(plan_triton, rival, case, shape, cache) for case in candidate.cases}
+                verdicts = {case: timing.flashinfer_s < timing.triton_s for case, timing in timings.items()}
+                candidate.file.write(verdicts)
+            if any(verdicts.values()):
+                self._rivals[shape] = rival, verdicts
 
     def plan(self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
         decode_end = batch.decode_requests * batch.decode_width

@@ -44,7 +44,7 @@ def _tile(dim: int, element_bytes: int) -> tuple[int, int, int]:
 @kernel("queries", "cache", "out", "part_stride")
 def _prefill(
     queries, cache, out, page_table, page_table_stride, query_starts, kv_lengths, table_rows, requests,
-    part_stride, scale, window,
+    part_stride: tl.int64, scale, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK_DIM: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip

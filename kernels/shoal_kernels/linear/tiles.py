@@ -34,8 +34,11 @@ def choose_tile(matrix: Matrix, dtype: torch.dtype, rows: int) -> Tile:
     tile = next((each for each in TILES if rows <= each.rows), TILES[-1])
     if dtype.itemsize == 4:  # Without the tensor cores, a larger tile spills registers.
         tile = Tile(min(tile.rows, 32), 64, 32, 4, 2)
-    if isinstance(matrix, Fp8Matrix):  # A step along the inputs must stay within one scale.
-        return replace(tile, inputs=min(matrix.block_inputs, 32 if dtype.itemsize == 4 else 128))
+    if isinstance(matrix, Fp8Matrix):
+        # A step along the inputs must stay within one scale. Its product is held beside the total until it is scaled,
+        # so more rows would spill registers.
+        inputs = min(matrix.block_inputs, 32 if dtype.itemsize == 4 else 128)
+        return replace(tile, rows=min(tile.rows, 64), inputs=inputs)
     if isinstance(matrix, Int4Matrix) and matrix.input_groups is not None:  # Every weight brings a scale and a zero.
         return replace(tile, inputs=min(tile.inputs, 64), stages=2)
     return tile

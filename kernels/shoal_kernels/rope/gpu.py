@@ -26,7 +26,7 @@ def rope_and_store(
 
 @kernel("qkv", "query_weight", "key_weight", "cos_sin", "queries", "cache", "part_stride")
 def _rope_and_store(
-    qkv, query_weight, key_weight, eps, cos_sin, positions, slots, queries, cache, part_stride,
+    qkv, query_weight, key_weight, eps, cos_sin, positions, slots, queries, cache, part_stride: tl.int64,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
     """Each program takes a block of one token's heads, which may span queries, keys and values."""

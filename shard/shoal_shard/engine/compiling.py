@@ -2,11 +2,14 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from shoal_kernels.interface import AttentionShape
 from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.plan import MemoryPlan
 from shoal_shard.models.causal_lm import CausalLM
@@ -22,24 +25,44 @@ def use_kernel_cache() -> None:
     """Must run before FlashInfer is imported. A folder that the user has chosen for either library stands."""
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
     os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", str(cache_folder() / "flashinfer"))
+    # FlashInfer runs `ninja` by name, and pip puts that in a folder that only an activated environment has on its path.
+    folders, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
+    if scripts not in folders:
+        os.environ["PATH"] = os.pathsep.join([*folders, scripts])
 
 
-def attention_warm_up(models: Sequence[CausalLM | NextN], parts: Parts, plan: MemoryPlan) -> Callable[[], None]:
-    """Work for another thread, to be finished before the pool is made: its scratch cache borrows the pool's room."""
-    capacity, device = plan.capacity, parts.device
-    pages = min(plan.pages + 1, capacity.pages_for(_SCRATCH_TOKENS))
-    caches = {attention: model.kv_shape for model in models for attention in model.attention_shapes}
+def flashinfer_folder() -> Path:
+    """Where FlashInfer writes as it builds."""
+    return Path(os.environ.get("FLASHINFER_WORKSPACE_BASE") or cache_folder() / "flashinfer", ".cache", "flashinfer")
+
+
+class AttentionWarmUp:
+    """Both parts must finish before the pool is made, because their scratch caches borrow its room."""
+
+    def __init__(self, models: Sequence[CausalLM | NextN], parts: Parts, plan: MemoryPlan) -> None:
+        self._parts, self._capacity = parts, plan.capacity
+        self._pages = min(plan.pages + 1, plan.capacity.pages_for(_SCRATCH_TOKENS))
+        self._kv_shapes = {attention: model.kv_shape for model in models for attention in model.attention_shapes}
 
     @torch.inference_mode()
-    def work() -> None:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)  # Each thread has its own.
-        for attention, shape in caches.items():
-            size = (shape.parts, pages, capacity.page_size, shape.heads, shape.head_dim)
-            cache = torch.zeros(size, dtype=shape.dtype, device=device)
-            parts.kernels.warm_up(attention, cache, capacity.prefill_tokens, parts.dtype)
+    def compile(self) -> None:
+        """May run in another thread while the weights load."""
+        parts = self._parts
+        if parts.device.type == "cuda":
+            torch.cuda.set_device(parts.device)  # Each thread has its own.
+        for attention in self._kv_shapes:
+            parts.kernels.warm_up(attention, self._scratch(attention), self._capacity.prefill_tokens, parts.dtype)
 
-    return work
+    def choose(self) -> None:
+        """Times the kernels, so it needs the device to itself."""
+        for attention in self._kv_shapes:
+            self._parts.kernels.choose_attention(attention, self._scratch(attention))
+
+    def _scratch(self, attention: AttentionShape) -> torch.Tensor:
+
+        shape = self._kv_shapes[attention]
+        size = (shape.parts, self._pages, self._capacity.page_size, shape.heads, shape.head_dim)
+        return torch.zeros(size, dtype=shape.dtype, device=self._parts.device)
 
 
 class LateCompilations:

@@ -40,12 +40,17 @@ def fetch_weights(model_path: str, revision: str | None, folder: Path, reporter:
         return find()
     reporter.enter("downloading")
     # A node's ranks share one download, which the hub's locks give to any of them, so each watches the disk.
-    download, seen_bytes = in_thread(find), 0
-    while wait([download], _LOOK_EVERY_S).not_done:
-        if (stored_bytes := _stored_bytes(folder.parents[1])) != seen_bytes:
+    return await_writer(in_thread(find), folder.parents[1], reporter)
+
+
+def await_writer(work: Future[_T], folder: Path, reporter: Reporter) -> _T:
+    """Waits for work that reports nothing itself. It counts as progress while what `folder` holds keeps changing."""
+    seen_bytes = 0
+    while wait([work], _LOOK_EVERY_S).not_done:
+        if (stored_bytes := _stored_bytes(folder)) != seen_bytes:
             seen_bytes = stored_bytes
             reporter.tick()
-    return download.result()
+    return work.result()
 
 
 def fill_weights(models: Sequence[CausalLM | NextN], folders: Sequence[Path], reporter: Reporter) -> None:
@@ -63,10 +68,11 @@ def fill_weights(models: Sequence[CausalLM | NextN], folders: Sequence[Path], re
         report(index, 1, 1)
 
 
-def _stored_bytes(repository: Path) -> int:
+def _stored_bytes(folder: Path) -> int:
     """Counts blocks, because a download may give a file its full length before filling it."""
     blocks = 0
-    for path in repository.rglob("*"):
-        with suppress(OSError):  # A finished file is renamed.
-            blocks += path.lstat().st_blocks
+    for parent, _, names in os.walk(folder):  # Unlike a glob, it passes over a folder that has gone.
+        for name in names:
+            with suppress(OSError):  # A finished file is renamed.
+                blocks += Path(parent, name).lstat().st_blocks
     return 512 * blocks

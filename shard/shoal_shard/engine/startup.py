@@ -11,9 +11,9 @@ from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.launch_pb2 import RankEvent
 from shoal_shard.checkpoint.config import ModelConfig, read_config
 from shoal_shard.checkpoint.locate import text_files
-from shoal_shard.engine.compiling import LateCompilations, attention_warm_up, use_kernel_cache
+from shoal_shard.engine.compiling import AttentionWarmUp, LateCompilations, flashinfer_folder, use_kernel_cache
 from shoal_shard.engine.graphs import choose_capture
-from shoal_shard.engine.loading import fetch_weights, fill_weights, in_thread
+from shoal_shard.engine.loading import await_writer, fetch_weights, fill_weights, in_thread
 from shoal_shard.engine.loop import Leader, follow
 from shoal_shard.engine.reporter import Reporter
 from shoal_shard.engine.runner import Runner
@@ -39,7 +39,7 @@ from shoal_shard.scheduler.inbox import Inbox
 from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.scheduler.scheduler import Scheduler
 from shoal_shard.settings import EngineSettings
-from shoal_shard.speculation.checkpoint import find_draft
+from shoal_shard.speculation.checkpoint import DraftCheckpoint, find_draft
 from shoal_shard.speculation.drafter import Drafter
 from shoal_shard.speculation.lookup import LookupDrafter
 from shoal_shard.speculation.model import ModelDrafter
@@ -92,7 +92,20 @@ class Engine:
         config = read_config(folder)
         draft = find_draft(settings, config)
         meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu)
-        self.plan = plan = agree_on_plan(settings, config, draft, meta, world)
+        plan = agree_on_plan(settings, config, draft, meta, world)
+
+        folders = []
+        if settings.load_format != "dummy":
+            folders = _fetch(settings, folder, draft, reporter)
+            # Without an index, only the weights themselves tell which layers are quantized.
+            planned = config, draft
+            config = read_config(folders[0])
+            draft = replace(draft, config=read_config(folders[1])) if draft else None
+            # Another node may have had the files all along, and ranks can only plan together.
+            if [1] in world.exchange([int((config, draft) != planned)]):
+                meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu)
+                plan = agree_on_plan(settings, config, draft, meta, world)
+        self.plan = plan
         meter = PeakMeter(device, alone=settings.ranks_per_gpu == 1) if on_gpu else None
         capacity = plan.capacity
         self.info = ModelInfo(
@@ -105,23 +118,18 @@ class Engine:
             eos_token_ids=config.eos_token_ids,
         )
 
-        folders = []
-        if settings.load_format != "dummy":
-            folders.append(fetch_weights(settings.model_path, settings.revision, folder, reporter))
-            if draft:
-                folders.append(
-                    fetch_weights(draft.model_path, None, draft.folder, reporter) if draft.folder else folders[0]
-                )
         reporter.enter("loading")
         parts = replace(meta, device=device, context_length=capacity.row_length)
         target = build_model(config, parts)
         draft_model = draft.build(parts, target) if draft else None
         models = [target, draft_model] if draft_model else [target]
-        compiling = in_thread(attention_warm_up(models, parts, plan))
+        attention = AttentionWarmUp(models, parts, plan)
+        compiling = in_thread(attention.compile)
         fill_weights(models, folders, reporter)
 
         reporter.enter("warm-up")
-        compiling.result()
+        await_writer(compiling, flashinfer_folder(), reporter)
+        attention.choose()
         torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
         stages = _assemble(target, draft_model, config, parts, plan)
         self.runner = Runner(stages, capacity, world.rank // settings.shard_ranks, settings.pod_shards)
@@ -144,6 +152,14 @@ class Engine:
         inbox = Inbox(scheduler, self.info, grammars, rows + settings.max_queued_requests)
         peers, overlap = StepChannel(self._world.shard_hosts), not settings.disable_overlap_schedule
         return Leader(inbox, scheduler, self.runner, peers, exchange, self.late_compilations, overlap)
+
+
+def _fetch(settings: EngineSettings, folder: Path, draft: DraftCheckpoint | None, reporter: Reporter) -> list[Path]:
+    """The folder with each model's weights, the target's first."""
+    target = fetch_weights(settings.model_path, settings.revision, folder, reporter)
+    if draft is None:
+        return [target]
+    return [target, fetch_weights(draft.model_path, None, draft.folder, reporter) if draft.folder else target]
 
 
 def _assemble(

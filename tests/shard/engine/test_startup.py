@@ -1,16 +1,39 @@
+import os
 import random
+import shutil
+import sysconfig
 import threading
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import triton
+from llguidance import LLMatcher
 
 from shoal_kernels.plain import PlainKernels
-from shoal_shard.engine import loading, startup
+from shoal_shard.engine import compiling, loading, startup
 from shoal_shard.errors import LaunchError
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engine import LocalShard, random_prompt, request
+from tests.support.models import EOS_ID
+from tests.support.quantized import fp8, gptq, save_quantized
 from tests.support.servers import wait_for
+
+# name: (config, changes to it, settings)
+SHAPES = {
+    "dense": ("qwen3-0.6b", {}, {}),
+    "dense without graphs": ("qwen3-0.6b", {}, {"disable_cuda_graph": True}),
+    "experts": ("qwen3-30b-a3b", {}, {}),
+    "int4": ("qwen3-0.6b", {"quantization_config": gptq(128)}, {}),
+    "fp8": ("qwen3-0.6b", {"quantization_config": fp8()}, {}),
+    "fp8 experts": ("qwen3-30b-a3b", {"quantization_config": fp8()}, {}),
+    "latent attention": ("deepseek-v2-lite", {}, {}),
+    "fp8 cache": ("qwen3-0.6b", {}, {"kv_cache_dtype": "fp8"}),
+}
+OPTIONS = (
+    *({}, {"temperature": 1, "top_k": 16}, {"temperature": 1, "top_p": 0.5}, {"logprobs": True}),
+    *({"prompt_logprobs": True}, {"repetition_penalty": 1.2, "logit_bias": {1: 2}}),
+)
 
 
 @pytest.fixture
@@ -24,13 +47,62 @@ def test_a_launch_that_does_not_fit_is_refused_before_its_weights_are_looked_for
         LocalShard(CONFIGS / "qwen3-0.6b", free_memory="2g")
 
 
-def test_kernels_warm_up_while_the_weights_load(monkeypatch, tiny):
-    both_running = threading.Barrier(2, timeout=30)
-    monkeypatch.setattr(PlainKernels, "warm_up", lambda *_: both_running.wait())
-    monkeypatch.setattr(startup, "load_dummy", Mock(side_effect=lambda _: both_running.wait()))
+def test_kernels_compile_while_the_weights_load_and_are_timed_afterwards(monkeypatch, tiny):
+    both_running, events = threading.Barrier(2, timeout=30), []
+
+    def meet(*_):
+        both_running.wait()
+        events.append("met")
+
+    monkeypatch.setattr(PlainKernels, "warm_up", meet)
+    monkeypatch.setattr(loading, "load_dummy", meet)
+    monkeypatch.setattr(PlainKernels, "choose_attention", lambda *_: events.append("timed"))
+    monkeypatch.setattr(startup, "empty_pool", lambda *_: events.append("pool") or Mock(device="cpu"))
+    for name in ("Runner", "warm_up"):
+        monkeypatch.setattr(startup, name, Mock())
+    monkeypatch.setattr(startup.Engine, "leader", Mock())
+    LocalShard(tiny, load_format="dummy")
+    assert events == ["met", "met", "timed", "pool"]
+
+
+def test_a_build_that_writes_files_is_progress(monkeypatch, tiny, tmp_path):
+    reporter, folder = Mock(), tmp_path / ".cache" / "flashinfer" / "cached_ops"
+
+    def build(*_):
+        folder.mkdir(parents=True)
+        for count in (1, 2):
+            (folder / f"{count}.o").write_bytes(b"x" * 2**16)
+            wait_for(lambda count=count: reporter.tick.call_count >= count, 30)
+
+    monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(tmp_path))
+    monkeypatch.setattr("tests.support.engine.Mock", lambda: reporter)
+    monkeypatch.setattr(loading, "_LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(PlainKernels, "warm_up", build)
     monkeypatch.setattr(startup, "warm_up", Mock())
     LocalShard(tiny, load_format="dummy")
-    assert startup.load_dummy.called and not both_running.broken
+    assert reporter.tick.call_count >= 2
+
+
+def test_the_environments_own_programs_are_found_without_activating_it(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PATH": "/nowhere"})
+    for _ in range(2):
+        compiling.use_kernel_cache()
+    assert os.environ["PATH"].split(os.pathsep) == ["/nowhere", sysconfig.get_path("scripts")]
+
+
+def test_layers_that_only_the_download_shows_to_be_plain_are_planned_and_loaded_so(monkeypatch, small_model, tmp_path):
+    whole, _ = save_quantized(small_model("qwen2"), tmp_path, gptq(), r"q_proj\.weight")
+    target, draft = (write_config(tmp_path / name, whole) for name in ("target", "draft"))
+
+    def start(target, draft):
+        flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(draft)}
+        return LocalShard(target, context_length=32, max_running_requests=1, **flags)
+
+    want = start(whole, whole)
+    monkeypatch.setattr(loading, "locate", lambda path, **_: Path(shutil.copytree(whole, path, dirs_exist_ok=True)))
+    got = start(target, draft)
+    assert got.engine.plan.ranks[0].peak_bytes == want.engine.plan.ranks[0].peak_bytes
+    assert got.run(request([5, 6], 4))[0].tokens == want.run(request([5, 6], 4))[0].tokens
 
 
 def test_a_kernel_that_fails_in_its_thread_fails_the_start(monkeypatch, tiny):
@@ -68,16 +140,29 @@ def test_a_late_compilation_shows_in_the_load_and_the_log(monkeypatch, tiny, cap
     assert shard.load.late_compilations == 1 and "_decode[num_warps=4]" in caplog.text
 
 
+def late_compilations(folder, longest, options=OPTIONS, device="cuda", **settings):
+    """After batches of many sizes, with prompts of up to `longest` tokens."""
+    sizes = {"context_length": longest + 64, "max_total_tokens": 32768, "max_running_requests": 48}
+    shard, draw = LocalShard(folder, device, dtype="bfloat16", **sizes, **settings), random.Random(0)
+    for batch in (1, 1, 2, 3, 15, 16, 17, 32, 48, 70):
+        lengths = [draw.choice((1, 16, draw.randint(2, 300), draw.randint(2, longest))) for _ in range(batch)]
+        requests = [request(random_prompt(n, batch), draw.randint(1, 20), **draw.choice(options)) for n in lengths]
+        assert all(answer.tokens for answer in shard.run(*requests))
+    return shard.load.late_compilations
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("graphs", [True, False])
-def test_no_shape_compiles_a_kernel_after_warm_up(graphs):
-    flags = {"context_length": 8192, "max_total_tokens": 32768, "max_running_requests": 48, "load_format": "dummy"}
-    shard = LocalShard(CONFIGS / "qwen3-0.6b", "cuda", disable_cuda_graph=not graphs, **flags)
-    draw = random.Random(0)
-    options = [{}, {"temperature": 1, "top_k": 16}, {"temperature": 1, "top_p": 0.5}, {"logprobs": True}]
-    options += [{"prompt_logprobs": True}, {"repetition_penalty": 1.2, "logit_bias": {1: 2}}]
-    for batch in (1, 1, 2, 3, 15, 16, 17, 32, 48, 70):
-        lengths = [draw.choice((1, 16, draw.randint(2, 300), draw.randint(2, 8000))) for _ in range(batch)]
-        shard.run(*(request(random_prompt(n, batch), draw.randint(1, 20), **draw.choice(options)) for n in lengths))
-    assert shard.load.late_compilations == 0
+@pytest.mark.parametrize("name", SHAPES)
+def test_no_shape_compiles_a_kernel_after_warm_up(tmp_path, name):
+    config, changes, settings = SHAPES[name]
+    write_config(tmp_path, CONFIGS / config, num_hidden_layers=2, **changes)
+    assert late_compilations(tmp_path, 8000, load_format="dummy", **settings) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [None, "NEXTN", "STANDALONE", "NGRAM"])
+def test_no_tree_of_drafts_or_grammar_compiles_a_kernel_after_warm_up(drafted, algorithm):
+    grammar = {"grammar": LLMatcher.grammar_from_regex("([a-f]{2,5}-){6}[0-9]"), "stop_token_ids": [EOS_ID]}
+    assert late_compilations(drafted.target, 400, (*OPTIONS, grammar), **drafted.flags(algorithm, tree=True)) == 0
