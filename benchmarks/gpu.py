@@ -33,6 +33,8 @@ CHECKS = {
     "kernels": ("-m", "pytest", "tests/kernels"),
     "attention": ("benchmarks/attention.py",),
     "matmul": ("-m", "benchmarks.matmul"),
+    "nextn": ("-m", "benchmarks.nextn"),
+    "compile": ("benchmarks/torch_compile.py",),
 }
 # A part that ends in this serves the bfloat16 config with `--quantization fp8`.
 FP8 = "-fp8"

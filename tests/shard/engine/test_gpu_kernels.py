@@ -12,18 +12,10 @@ gpu = pytest.importorskip("shoal_kernels.gpu")
 SMALL = {"context_length": 256, "max_total_tokens": 2048}
 
 
-@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
-def test_the_interpreted_kernels_give_the_plain_ones_tokens(small_model, monkeypatch, family):
+def assert_interpreted_as_plain(monkeypatch, tokens):
     if torch.cuda.is_available():
         pytest.skip("Triton takes CPU tensors only under its interpreter")
     hasten_interpreter(monkeypatch)
-
-    def tokens():
-        settings = {"context_length": 32, "chunked_prefill_size": 18, "max_running_requests": 2}
-        shard = LocalShard(small_model(family, num_hidden_layers=2), disable_cuda_graph=True, **settings)
-        answers = shard.run(request(random_prompt(20), 3), request(random_prompt(3), 2, temperature=1, seed=7))
-        return [answer.tokens for answer in answers]
-
     want, fused = tokens(), []
 
     def select(*_):
@@ -38,18 +30,58 @@ def test_the_interpreted_kernels_give_the_plain_ones_tokens(small_model, monkeyp
     assert fused
 
 
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_the_interpreted_kernels_give_the_plain_ones_tokens(small_model, monkeypatch, family):
+    def tokens():
+        settings = {"context_length": 32, "chunked_prefill_size": 18, "max_running_requests": 2}
+        shard = LocalShard(small_model(family, num_hidden_layers=2), disable_cuda_graph=True, **settings)
+        answers = shard.run(request(random_prompt(20), 3), request(random_prompt(3), 2, temperature=1, seed=7))
+        return [answer.tokens for answer in answers]
+
+    assert_interpreted_as_plain(monkeypatch, tokens)
+
+
+def test_the_interpreted_kernels_draft_and_accept_a_tree_as_the_plain_ones_do(drafted, monkeypatch):
+    def tokens():
+        settings = {"context_length": 32, "max_running_requests": 1, "disable_overlap_schedule": True}
+        settings |= drafted.flags("NEXTN") | {"speculative_num_steps": 2, "speculative_eagle_topk": 2}
+        (answer,) = LocalShard(drafted.target, disable_cuda_graph=True, **settings).run(request(random_prompt(3), 3))
+        assert any(answer.accepted)
+        return answer.tokens, answer.accepted
+
+    assert_interpreted_as_plain(monkeypatch, tokens)
+
+
+def assert_replayed_as_eager(folder, device="cuda", **settings):
+    """Returns the replayed answers."""
+
+    def answers(**more):
+        shard = LocalShard(folder, device, dtype="float32", **SMALL, **settings, **more)
+        return shard.run(*(request(random_prompt(5 + 20 * index), 30 - 5 * index, logprobs=True) for index in range(5)))
+
+    found = answers()
+    for replayed, eager in zip(found, answers(disable_cuda_graph=True), strict=True):
+        assert (replayed.tokens, replayed.accepted) == (eager.tokens, eager.accepted)
+        want = [score.logprob for score in eager.scores]
+        assert [score.logprob for score in replayed.scores] == pytest.approx(want, abs=1e-3)
+    return found
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_replayed_graphs_give_the_eager_tokens(small_model, family):
-    def answers(**settings):
-        shard = LocalShard(small_model(family), "cuda", dtype="float32", **SMALL, **settings)
-        return shard.run(*(request(random_prompt(5 + 20 * index), 30 - 5 * index, logprobs=True) for index in range(5)))
+    assert_replayed_as_eager(small_model(family))
 
-    for replayed, eager in zip(answers(), answers(disable_cuda_graph=True), strict=True):
-        assert replayed.tokens == eager.tokens
-        want = [score.logprob for score in eager.scores]
-        assert [score.logprob for score in replayed.scores] == pytest.approx(want, abs=1e-3)
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("tree", [False, True])
+@pytest.mark.parametrize("algorithm", ["NEXTN", "STANDALONE", "NGRAM"])
+def test_replayed_graphs_accept_the_eager_drafts(drafted, algorithm, tree):
+    answers = assert_replayed_as_eager(drafted.target, **drafted.flags(algorithm, tree))
+    # Random tokens seldom repeat, so a lookup may find nothing.
+    assert algorithm == "NGRAM" or any(any(answer.accepted) for answer in answers)
 
 
 @pytest.mark.gpu

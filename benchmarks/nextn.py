@@ -1,0 +1,120 @@
+"""A step with three NextN drafts against a plain step, at batch 1: `python -m benchmarks.nextn`.
+
+The model has DeepSeek-V2-Lite's shape and dummy weights, so drafts are seldom accepted, and steps are compared by the
+bytes of weights that they read in a second. Without a GPU it rehearses on a tiny model.
+"""
+
+import gc
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from shoal_shard.checkpoint.config import NEXTN, read_config
+from shoal_shard.engine.warmup import warm_up
+from shoal_shard.layers.decoder import Decoder
+from shoal_shard.layers.moe import MixtureOfExperts
+from shoal_shard.models.nextn import NextN
+from tests.support.checkpoints import CONFIGS, write_config
+from tests.support.engine import LocalShard, random_prompt, request
+
+DRAFTS = 3
+BANDWIDTH_BAR, WARM_UP_BAR_S = 0.8, 20
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SETTLING_STEPS, STEPS = (8, 100) if DEVICE == "cuda" else (3, 2)
+TINY = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 512, "bos_token_id": 0, "eos_token_id": 1}
+
+
+def decoding(folder: Path, **settings: Any) -> tuple[LocalShard, float]:
+    """A shard that is some steps into one request, and the seconds that its warm-up took, capture included."""
+    gc.collect()  # The card has room for one shard at a time.
+    torch.cuda.empty_cache()
+    times_s = []
+
+    def timed(*arguments: Any) -> float:
+        start = time.perf_counter()
+        slowest_s = warm_up(*arguments)
+        times_s.append(time.perf_counter() - start)
+        return slowest_s
+
+    new_tokens = (DRAFTS + 1) * (SETTLING_STEPS + STEPS + 2)
+    if DEVICE == "cpu":
+        settings |= {"context_length": 256, "max_running_requests": 1}
+    else:
+        settings |= {"context_length": 4096, "max_total_tokens": 16384, "max_running_requests": 32}
+    with patch("shoal_shard.engine.startup.warm_up", timed):
+        shard = LocalShard(folder, DEVICE, load_format="dummy", dtype="bfloat16", **settings)
+    shard.submit(request(random_prompt(128), new_tokens))
+    run(shard, SETTLING_STEPS)
+    return shard, times_s[0]
+
+
+def run(shard: LocalShard, steps: int) -> float:
+    """The seconds that a step took."""
+    start = time.perf_counter()
+    for _ in range(steps):
+        shard.step()
+    torch.get_device_module(DEVICE).synchronize()
+    assert shard.load.running_requests == 1
+    return (time.perf_counter() - start) / steps
+
+
+def size_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def step_bytes(folder: Path, drafts: int, **settings: Any) -> float:
+    """The weights that an average step reads. It runs without graphs, to see which experts the tokens choose."""
+    shard, _ = decoding(folder, disable_cuda_graph=True, **settings)
+    read_bytes = 0
+
+    def count(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        nonlocal read_bytes
+        if isinstance(layer, Decoder):
+            read_bytes += size_bytes(layer.parameters())
+        elif isinstance(layer, NextN):
+            read_bytes += size_bytes(layer.merge.parameters())
+        elif isinstance(layer, MixtureOfExperts):
+            ids, _ = layer.parts.kernels.route(inputs[0], layer.router.tensor, layer.bias, layer.routing)
+            idle = layer.held.size - len(ids.unique())
+            read_bytes -= size_bytes(layer.registered.parameters()) * idle // layer.held.size
+
+    with nn.modules.module.register_module_forward_pre_hook(count):
+        run(shard, STEPS)
+    config = read_config(folder)
+    return read_bytes / STEPS + (1 + drafts) * config.vocab_size * config.hidden_size * torch.bfloat16.itemsize
+
+
+def measure(name: str, folder: Path, drafts: int, **settings: Any) -> tuple[float, float]:
+    """Prints a row, and returns the bytes a second and the seconds of warm-up."""
+    read_bytes = step_bytes(folder, drafts, **settings)  # This compiles the kernels too.
+    shard, warm_up_s = decoding(folder, **settings)
+    step_s = run(shard, STEPS)
+    rate = read_bytes / step_s
+    print(f"| {name} | {read_bytes / 1e6:,.2f} | {step_s * 1e3:.2f} | {rate / 1e9:,.2f} | {warm_up_s:.1f} |")
+    return rate, warm_up_s
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        target = write_config(Path(scratch, "target"), CONFIGS / "deepseek-v2-lite", **TINY if DEVICE == "cpu" else {})
+        routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+        draft = write_config(Path(scratch, "draft"), target, architectures=[NEXTN], num_hidden_layers=1, **routing)
+        print("| Step | MB of weights | ms | GB/s | Warm-up, s |\n|---|---:|---:|---:|---:|")
+        plain_rate, _ = measure("plain", target, 0)
+        rate, warm_up_s = measure(
+            f"{DRAFTS} drafts", target, DRAFTS, speculative_algorithm="NEXTN", speculative_draft_model_path=str(draft),
+            speculative_num_steps=DRAFTS, speculative_eagle_topk=1, speculative_num_draft_tokens=DRAFTS + 1,
+        )  # fmt: skip
+    print(f"\nWith drafts, a step has {rate / plain_rate:.0%} of the plain bandwidth; the bar is {BANDWIDTH_BAR:.0%}.")
+    print(f"Warm-up with capture took {warm_up_s:.1f} s once the kernels were compiled; the bar is {WARM_UP_BAR_S} s.")
+
+
+if __name__ == "__main__":
+    main()
