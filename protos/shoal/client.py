@@ -244,7 +244,7 @@ def tool_choice(choice: str | Mapping[str, str]) -> pb.ToolChoice:
 
 
 def tool(name: str, description: str | None = None, parameters: Mapping[str, Any] | None = None) -> pb.Tool:
-    return pb.Tool(name=name, description=description, parameters=json.dumps(parameters) if parameters else "")
+    return pb.Tool(name=name, description=description or "", parameters=json.dumps(parameters) if parameters else "")
 
 
 def batch(prompts: Sequence[str | Sequence[int]]) -> list[pb.Prompt]:

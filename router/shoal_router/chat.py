@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -21,6 +21,13 @@ Json = dict[str, Any]
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 # Unlike the json module, this refuses lone surrogates and endless nesting.
 _JSON_OBJECT = TypeAdapter(Json)
+
+
+class _CallStyle(NamedTuple):
+    """How a template wants the calls of earlier turns. Even those of one family disagree."""
+
+    arguments_as_text: bool
+    empty_content: str | None
 
 
 def json_object(field: str, text: str) -> Json:
@@ -46,24 +53,30 @@ def render(request: pb.GenerateRequest, model: ServedModel) -> tuple[str, Markup
         raise InvalidRequest("chat_template_kwargs", f"cannot set {taken[0]}, which is a field of the request")
     tools = [_tool(tool, index) for index, tool in enumerate(request.tools)] if calls else None
 
-    def attempt(arguments_as_text: bool) -> str:
-        messages = [
-            _message(each, at, model.tool_format, arguments_as_text) for at, each in enumerate(request.messages)
-        ]
+    def attempt(style: _CallStyle) -> str:
+        messages = [_message(each, at, model.tool_format, style) for at, each in enumerate(request.messages)]
         if calls and tools and not template.reads_tools:
             _describe_tools(messages, tools, calls.format)
         return template.render(messages, tools, variables)
 
-    as_text = bool(model.tool_format and model.tool_format.keeps_arguments_as_text)
-    try:
-        prompt = attempt(as_text)
-    except InvalidRequest as error:
-        # Templates of one family disagree on how they want earlier calls.
-        if error.field != "messages" or not any(message.tool_calls for message in request.messages):
-            raise
-        prompt = attempt(not as_text)
+    styles = _styles(request, model.tool_format)
+    for style in styles:
+        try:
+            prompt = attempt(style)
+            break
+        except InvalidRequest:
+            if style is styles[-1]:
+                raise
     separate = request.separate_reasoning or not request.HasField("separate_reasoning")
     return prompt, Markup(reasoning_after(prompt) if model.reasons else "no", calls, separate)
+
+
+def _styles(request: pb.GenerateRequest, form: ToolFormat | None) -> list[_CallStyle]:
+    """In the order to try them. None goes before "", with which the oldest templates drop the calls without a word."""
+    as_object, as_text = [_CallStyle(False, "")], [_CallStyle(True, None), _CallStyle(True, "")]
+    if not any(message.tool_calls for message in request.messages):
+        return as_object
+    return as_text + as_object if form and form.keeps_arguments_as_text else as_object + as_text
 
 
 def _calls(request: pb.GenerateRequest, model: ServedModel) -> Calls | None:
@@ -95,7 +108,7 @@ def _tool(tool: pb.Tool, index: int) -> Json:
     return {"type": "function", "function": function}
 
 
-def _message(message: pb.ChatMessage, index: int, form: ToolFormat | None, arguments_as_text: bool) -> Json:
+def _message(message: pb.ChatMessage, index: int, form: ToolFormat | None, style: _CallStyle) -> Json:
     if not message.role:
         raise InvalidRequest(f"messages[{index}].role", 'is empty; give one such as "user"')
     turn: Json = {"role": message.role, "content": message.content}
@@ -107,15 +120,15 @@ def _message(message: pb.ChatMessage, index: int, form: ToolFormat | None, argum
         turn["tool_call_id"] = _call_id(message.tool_call_id, form)
     for call in message.tool_calls:
         arguments: str | Json = call.arguments or "{}"
-        if not arguments_as_text:
+        if not style.arguments_as_text:
             with suppress(InvalidRequest):  # A model's own broken call must not end the conversation.
                 arguments = json_object("arguments", call.arguments or "{}")
         function = {"name": call.name, "arguments": arguments}
         turn.setdefault("tool_calls", []).append(
             {"id": _call_id(call.id, form), "type": "function", "function": function}
         )
-    if message.tool_calls and arguments_as_text:  # Those templates know a turn of calls by its lack of content.
-        turn["content"] = message.content or None
+    if message.tool_calls:
+        turn["content"] = message.content or style.empty_content
     return turn
 
 

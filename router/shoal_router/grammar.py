@@ -50,6 +50,8 @@ def _format_rule(asked: OutputFormat) -> str:
         case "json_schema":
             return _json_rule(json_object("json_schema", asked.json_schema))
         case "regex":
+            if (len(asked.regex) - len(asked.regex.rstrip("\\"))) % 2:  # llguidance would drop it without a word.
+                raise InvalidRequest("regex", "cannot be used: it ends with a backslash that escapes nothing")
             return f"/{llguidance.regex_to_lark(asked.regex)}/" if asked.regex else '""'
         case "choice":
             if not asked.choice.options:

@@ -127,4 +127,5 @@ def test_nothing_is_a_call_when_the_choice_is_none():
 def test_the_flag_overrides_the_template_and_unknown_formats_are_not_guessed():
     assert choose_format("qwen25", "[TOOL_CALLS]").family == "hermes"
     assert choose_format("mistral", "[TOOL_CALLS] name [ARGS]").call[1] == "[ARGS]"
-    assert choose_format("auto", "<tool_call>\n<function=") is choose_format("auto", "{{ messages }}") is None
+    assert choose_format("auto", "<tool_call>\n<function=") is choose_format("auto", "<tool_call><arg_key>") is None
+    assert choose_format("auto", "{{ messages }}") is None

@@ -157,6 +157,12 @@ def test_a_template_that_pastes_arguments_gets_text_and_one_that_ignores_tools_i
     assert prompt.startswith('system:You can call these tools:\n{"name": "weather"')
 
 
+def test_a_template_that_pastes_arguments_and_searches_the_content_gets_text_for_both():
+    template = "{{ '</think>' in messages[1].content }}{{ ' ' + messages[1].tool_calls[0].function.arguments }}"
+    model, library = dialect("deepseekv3", template=template)
+    assert prompt_of(prepared(model, CALLED).shard_request, library) == 'False {"city":"Oslo"}'
+
+
 def test_mistral_gets_call_ids_of_nine_characters_whatever_the_client_kept():
     model, library = dialect("mistral", template="{{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}")
     called, answered = prompt_of(prepared(model, CALLED).shard_request, library).split()

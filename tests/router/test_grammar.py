@@ -100,6 +100,7 @@ def test_with_tools_on_offer_a_format_leaves_room_for_a_call(name):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema cannot be used: .*uniqueItems"),
         ({"json_schema": {"const": "a" * 2**18}}, "json_schema makes a grammar of .* the limit is 262144"),
         ({"regex": "("}, "regex cannot be used: .*unclosed group"),
+        ({"regex": "a\\"}, "regex cannot be used: it ends with a backslash"),
         ({"choice": []}, "choice is empty"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos cannot be used with structured output"),
         ({"tools": TOOLS, "tool_choice": "required", "min_new_tokens": 1}, "min_new_tokens cannot be used"),

@@ -135,7 +135,7 @@ class Tool(JsonObject):
     def call(self) -> pb.ToolCall:
         given = self.function.arguments
         arguments = json.dumps(given, ensure_ascii=False) if isinstance(given, dict) else given
-        return pb.ToolCall(id=self.id, name=self.function.name, arguments=arguments)
+        return pb.ToolCall(id=self.id or "", name=self.function.name, arguments=arguments or "")
 
 
 class Message(JsonObject):
@@ -151,11 +151,11 @@ class Message(JsonObject):
         return pb.ChatMessage(
             # "developer" is OpenAI's newer name for the role that templates know as "system".
             role="system" if self.role == "developer" else self.role,
-            content=content,
+            content=content or "",
             name=self.name,
-            reasoning=self.reasoning_content,
+            reasoning=self.reasoning_content or "",
             tool_calls=[each.call() for each in self.tool_calls or ()],
-            tool_call_id=self.tool_call_id,
+            tool_call_id=self.tool_call_id or "",
         )
 
 

@@ -112,6 +112,6 @@ def choose_format(parser: str, template: str) -> ToolFormat | None:
     if parser != "auto":
         family = [each for each in FORMATS if each.family == TOOL_CALL_PARSERS[parser]]
         return next((each for each in family if each.sign in template), family[-1])
-    if "<function=" in template:  # Qwen3-Coder puts XML between Hermes's tags.
+    if "<function=" in template or "<arg_key>" in template:  # Qwen3-Coder and GLM put XML between Hermes's tags.
         return None
     return next((each for each in FORMATS if each.sign in template), None)
