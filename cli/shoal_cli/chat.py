@@ -63,6 +63,7 @@ class Conversation:
             min_p=options.min_p,
             repetition_penalty=options.repetition_penalty,
             seed=options.seed,
+            separate_reasoning=False,  # A model that thinks first would otherwise seem silent.
         )
         cut_short = False
         try:

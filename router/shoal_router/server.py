@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import resource
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 import grpc
@@ -51,7 +50,6 @@ async def serve(
 
     Both ports are open before any shard is, and OSError names the one that cannot be opened.
     """
-    _allow_many_connections()
     fleet = Fleet(settings, cluster)
     router = Router(fleet, settings, tally)
     health_service = health.aio.HealthServicer()
@@ -82,13 +80,6 @@ async def serve(
             await router.drain(settings.drain_timeout)
             for task in tasks:
                 task.cancel()
-
-
-def _allow_many_connections() -> None:
-    """Each HTTP stream holds a file descriptor, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def _listen_http(router: Router, settings: RouterSettings, listeners: AsyncExitStack) -> int:
