@@ -8,6 +8,7 @@ a busy machine too.
 
 import argparse
 import asyncio
+import random
 import re
 import statistics
 import subprocess
@@ -39,6 +40,7 @@ class Servers:
     router: psutil.Process
     router_address: str
     shard_address: str
+    step_s: float
 
     def cpu_s(self) -> float:
         times = self.router.cpu_times()
@@ -68,7 +70,7 @@ def start(step_s: float) -> Iterator[Servers]:
         model = "--model-folder", folder, "--vocab-size", tokenizer.get_vocab_size(), "--context-length", CONTEXT_LENGTH
         _, shard = spawn("tests.support.fake_shard", *model, "--step-s", step_s)
         pid, ready = spawn("shoal_cli", "router", "--shard", shard, "--port", 0, "--grpc-port", 0)
-        yield Servers(psutil.Process(pid), re.findall(r"gRPC (\S+)", ready)[0], shard)
+        yield Servers(psutil.Process(pid), re.findall(r"gRPC (\S+)", ready)[0], shard, step_s)
 
 
 @dataclass
@@ -100,6 +102,13 @@ async def streaming(client: AsyncClient, streams: int) -> AsyncIterator[Received
             reader.cancel()
 
 
+async def any_moment(servers: Servers) -> float:
+    """A probe that followed straight on the last would always meet the shard at the same point of its step."""
+    if servers.step_s:
+        await asyncio.sleep(random.uniform(1, 3) * servers.step_s)
+    return time.perf_counter()
+
+
 async def added_ttft_ms(client: AsyncClient, servers: Servers, seconds: float) -> float:
     """The median time to a first token through the router, less that on a stream straight to the shard."""
     routed: list[float] = []
@@ -111,11 +120,11 @@ async def added_ttft_ms(client: AsyncClient, servers: Servers, seconds: float) -
         sampling = TokenSampling(max_new_tokens=1, repetition_penalty=1)
         while not routed or time.monotonic() < end_s:
             request = ShardRequest(id=len(direct), prompt_ids=PROMPT, sampling=sampling)
-            started_s = time.perf_counter()
+            started_s = await any_moment(servers)
             await call.write(RouterMessage(submit=[request]))
             await call.read()
             direct.append(time.perf_counter() - started_s)
-            started_s = time.perf_counter()
+            started_s = await any_moment(servers)
             async for _ in client.generate(token_ids=PROMPT, max_new_tokens=1):
                 routed.append(time.perf_counter() - started_s)
     return 1000 * (statistics.median(routed) - statistics.median(direct))

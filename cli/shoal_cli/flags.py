@@ -24,6 +24,7 @@ class _Setting:
     help: str
     aliases: tuple[str, ...]
     default: object
+    secret: bool
 
     @property
     def flag(self) -> str:
@@ -84,7 +85,9 @@ class Flags:
         values = dict(self._fixed)
         for name, setting in self._settings.items():
             given: dict[str, list[str]] = getattr(namespace, name, {})
-            if not given and (text := environment.get(setting.variable)):
+            text = environment.get(setting.variable)
+            # An empty variable counts as unset, except that an empty secret is a mistake that must not open a server.
+            if not given and text is not None and (text or setting.secret):
                 given = {setting.variable: text.replace(",", " ").split() if setting.many else [text]}
             if given:
                 values[name] = _value(setting, given)
@@ -120,7 +123,15 @@ def _settings(cls: type) -> list[_Setting]:
             kind = get_args(kind)[0]
         many = get_origin(kind) is tuple
         settings.append(
-            _Setting(field.name, get_args(kind)[0] if many else kind, many, text, tuple(aliases), field.default)
+            _Setting(
+                field.name,
+                get_args(kind)[0] if many else kind,
+                many,
+                text,
+                tuple(aliases),
+                field.default,
+                not field.repr,
+            )
         )
     return settings
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Callable
 
 import grpc
@@ -28,12 +29,14 @@ async def answer_health(ports: RouterSettings, serving: Callable[[], bool]) -> A
 async def _listen_http(ports: RouterSettings, serving: Callable[[], bool], stack: contextlib.AsyncExitStack) -> int:
     from aiohttp import web  # Node 0's supervisor starts sooner without it.
 
+    from shoal_router.http.app import ConnectionLog
+
     async def answer(_: web.Request) -> web.Response:
         return web.Response(text="SERVING\n") if serving() else web.Response(status=503, text="NOT_SERVING\n")
 
     app = web.Application()
     app.router.add_get("/health", answer)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0)
+    runner = web.AppRunner(app, access_log=None, logger=ConnectionLog(logging.getLogger(__name__)), shutdown_timeout=0)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     context = ports.tls.server_context() if ports.tls else None

@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import logging
+import re
 import uuid
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -27,9 +29,11 @@ RETRY_S = 0.2
 TURNED_AWAY_RETRY_S = 3.0  # Each attempt fetches the tokenizer.
 STATUS_INTERVAL_S = 0.5
 STATUS_TIMEOUT_S = 2.0
+SUBMIT_BYTES = 16 * 2**20
 HANDSHAKE_TIMEOUT_S = 60.0
 PING_INTERVAL_MS = 1000
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+_TLS_FAILURE = re.compile(r"\b(ssl|tls|certificate|verification)", re.IGNORECASE)
 _MISCONFIGURED = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED
 
 Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.RouterMessage, pb.ShardMessage]"
@@ -80,7 +84,7 @@ class ShardLink:
         self._stub = ShardServiceStub(self._channel)
         self._ids = itertools.count(1)
         self._receivers: dict[int, Receiver] = {}
-        self._outbox = pb.RouterMessage()
+        self._outbox: deque[pb.ShardRequest] = deque()
         self._has_mail = asyncio.Event()
         self._cancelled: set[int] = set()
         self._listed = True
@@ -113,7 +117,7 @@ class ShardLink:
         """Returns the id to cancel it by."""
         request.id = next(self._ids)
         self._receivers[request.id] = receiver
-        self._outbox.submit.append(request)
+        self._outbox.append(request)
         self._has_mail.set()
         return request.id
 
@@ -162,8 +166,6 @@ class ShardLink:
             self._identify(offer)
             self.model = await self._admit(self, offer)
             del offer  # It holds the tokenizer's files.
-            self._outbox.watch_cache = True
-            self._has_mail.set()
             self._review()
             tasks = list(map(asyncio.create_task, (self._read(call, first), self._poll(), self._write(call))))
             ended, _ = await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
@@ -192,13 +194,19 @@ class ShardLink:
     async def _write(self, call: Call) -> None:
         # The reader meets the same failure, with the shard's reason for it.
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await call.write(pb.RouterMessage(watch_cache=True))
             while True:
                 await self._has_mail.wait()
-                self._has_mail.clear()
-                message, self._outbox = self._outbox, pb.RouterMessage()
-                message.cancel.extend(self._cancelled)
-                self._cancelled.clear()
-                if message.submit or message.cancel or message.watch_cache:
+                # A failover brings many long requests at once, which together could exceed the largest message.
+                message, size_bytes = pb.RouterMessage(), 0
+                while self._outbox and size_bytes < SUBMIT_BYTES:
+                    size_bytes += self._outbox[0].ByteSize()
+                    message.submit.append(self._outbox.popleft())
+                if not self._outbox:  # A cancel must not overtake its request.
+                    self._has_mail.clear()
+                    message.cancel.extend(self._cancelled)
+                    self._cancelled.clear()
+                if message.submit or message.cancel:
                     await call.write(message)
 
     async def _poll(self) -> None:
@@ -267,11 +275,13 @@ class ShardLink:
     def _drop(self, failure: ShoalError) -> None:
         death = None if self._draining or failure.message == SHUTTING_DOWN else self._launch
         receivers, self._receivers = self._receivers, {}
-        self._outbox.Clear()
+        self._outbox.clear()
         self._cancelled.clear()
         self._cached.clear()
         self.model, self._draining, self.last_status = None, False, ShardStatus(address=self.address)
-        self._set_problem(failure.message, is_notable=failure.code in _MISCONFIGURED)
+        # gRPC reports a failed TLS handshake as it does a shard that is not up yet.
+        is_notable = failure.code in _MISCONFIGURED or _TLS_FAILURE.search(failure.message) is not None
+        self._set_problem(failure.message, is_notable)
         for receiver in receivers.values():
             receiver.on_lost(f"Shard {self.address} was lost: {failure.message}", death)
 

@@ -4,7 +4,7 @@ import asyncio
 import re
 import secrets
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from copy import copy
 from dataclasses import dataclass
@@ -76,7 +76,7 @@ async def tokenize(request: TokenizeRequest, model: ServedModel) -> Sequence[int
     only_one({"prompt": request.HasField("prompt"), "messages": bool(request.messages)})
     same = GenerateRequest(**{field.name: value for field, value in request.ListFields()})
     prompts, _ = await asyncio.to_thread(_encode, same, model)
-    return next(iter(prompts.values()))
+    return next(iter(prompts))[1]
 
 
 def _prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> list[Prepared]:
@@ -88,8 +88,11 @@ def _prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> l
     grammar = build_grammar(request, markup, model) if is_constrained(request) else ""
     choices: list[Prepared] = []
     total_bytes = 0
-    for source, prompt_ids in prompts.items():
+    for source, prompt_ids in prompts:
         sampling = _fill_sampling(request.sampling, model, len(prompt_ids))
+        if stop and not grammar:  # A special token has no text to match, so its spelling stands for its id.
+            special_ids = set(model.tokenizer_for("stop").special_ids(stop))
+            sampling.stop_token_ids.extend(special_ids.difference(sampling.stop_token_ids))
         sampling.grammar = grammar
         first = ShardRequest(request_id=request_id, prompt_ids=prompt_ids, sampling=sampling)
         try:
@@ -120,15 +123,15 @@ def _check_count(field: str, count: int, most: int) -> None:
         raise InvalidRequest(field, f"has {count} entries, and the limit is {most}")
 
 
-def _encode(request: GenerateRequest, model: ServedModel) -> tuple[dict[str, Sequence[int]], Markup]:
-    """Each prompt's tokens, by the field that it came from."""
+def _encode(request: GenerateRequest, model: ServedModel) -> tuple[Iterable[tuple[str, Sequence[int]]], Markup]:
+    """The field that each prompt came from, and its tokens. A batch is encoded only as far as it is read."""
     given = {"messages": request.messages, "token_ids": request.token_ids, "batch": request.batch}
     source = only_one({"prompt": request.HasField("prompt")} | {field: bool(value) for field, value in given.items()})
     if source == "messages":
         _check_count("messages", len(request.messages), MAX_MESSAGES)
         _not_too_long("messages", "".join(message.content for message in request.messages), model)
         text, markup = render(request, model)
-        return {source: model.tokenizer_for(source).encode_rendered(_not_too_long(source, text, model))}, markup
+        return [(source, model.tokenizer_for(source).encode_rendered(_not_too_long(source, text, model)))], markup
     for field, is_given in (
         ("tools", request.tools),
         ("tool_choice", must_call(request)),
@@ -138,8 +141,8 @@ def _encode(request: GenerateRequest, model: ServedModel) -> tuple[dict[str, Seq
             raise InvalidRequest(field, f"needs messages, and cannot be used with {source}")
     if source == "batch":
         fields = {f"batch[{index}]": prompt for index, prompt in enumerate(request.batch)}
-        return {field: _encode_entry(field, prompt, model) for field, prompt in fields.items()}, _PLAIN
-    return {source: request.token_ids or _encode_text(source, request.prompt, model)}, _PLAIN
+        return ((field, _encode_entry(field, prompt, model)) for field, prompt in fields.items()), _PLAIN
+    return [(source, request.token_ids or _encode_text(source, request.prompt, model))], _PLAIN
 
 
 def _encode_entry(field: str, prompt: Prompt, model: ServedModel) -> Sequence[int]:

@@ -59,3 +59,10 @@ def test_every_command_has_help(command, capsys):
 def test_a_refusal_is_one_line_and_a_failing_status(capsys):
     assert main(["serve", "--model-path", "m", "--tp", "0"]) == 2
     assert capsys.readouterr().err == "shoal serve: --tp must be at least 1, got 0\n"
+
+
+@pytest.mark.parametrize("variable", ["SHOAL_API_KEY", "SHOAL_CLUSTER_TOKEN"])
+def test_an_empty_secret_in_the_environment_does_not_open_a_server(variable, monkeypatch, capsys):
+    monkeypatch.setenv(variable, "")
+    assert main(["router", "--shard", "127.0.0.1:1"]) == 2
+    assert "is empty" in capsys.readouterr().err

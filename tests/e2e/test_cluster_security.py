@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 from urllib.request import HTTPSHandler, ProxyHandler, build_opener
 
@@ -60,11 +59,16 @@ def tokens(stream):
     return [token for response in stream for token in response.token_ids]
 
 
-def test_a_key_closes_the_only_shard_too_and_a_stream_survives_its_rank(small_model, tmp_path):
-    whole = small_model("llama", max_position_embeddings=4096)
-    model = shutil.copytree(whole, tmp_path / "model", ignore=shutil.ignore_patterns("token*", "*.jinja"))
+def test_a_key_closes_the_only_shard_too_and_a_stream_survives_its_rank(small_model):
+    model = small_model("llama", max_position_embeddings=4096)
     flags = "--log-format", "json", "--max-running-requests", 2, "--chunked-prefill-size", 256
-    sampling = {"temperature": 1, "seed": 7, "repetition_penalty": 1.2, "ignore_eos": True, "max_new_tokens": 600}
+    sampling = {
+        "temperature": 1,
+        "seed": 7,
+        "repetition_penalty": 1.2,
+        "regex": "([a-z]{3}[0-9]){500}",
+        "max_new_tokens": 600,
+    }
     with Server(model, *flags, env={"SHOAL_API_KEY": KEY}) as server, Client(server.address, api_key=KEY) as client:
         (before,) = client.status().shards
         shard = Endpoint(before.address)

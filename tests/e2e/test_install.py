@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 
 from shoal.client import Client, ShoalError
 from shoal.v1.common_pb2 import SHARD_STATE_SERVING
-from tests.router.harness import free_port
+from tests.support.servers import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = ("protos/shoal", "router/shoal_router", "shard/shoal_shard", "kernels/shoal_kernels", "cli/shoal_cli")

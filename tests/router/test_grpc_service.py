@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+import time
 from datetime import date
 
 import grpc
@@ -8,6 +9,8 @@ import pytest
 
 from shoal import ShoalError
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, SHARD_STATE_SERVING
+from shoal.v1.inference_pb2 import GenerateRequest
+from shoal.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.router.checkpoints import BOS, EOS
 from tests.router.harness import text_of, tokens_of, wait_until
 
@@ -125,6 +128,32 @@ def test_detokenize_undoes_tokenize(router):
 
 def test_a_reply_may_be_over_four_mebibytes(router, reference):
     assert len(router.client.detokenize([reference.token_to_id("▁capital")] * 600_000)) == 8 * 600_000 - 1
+
+
+def test_a_client_that_pings_often_keeps_its_silent_stream(harness):
+    shard = harness.shard(script=[20])
+    pinging = [("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)]
+    with grpc.insecure_channel(harness.router(shard).address, pinging) as channel:
+        stream = InferenceServiceStub(channel).Generate(GenerateRequest(token_ids=[5], sampling={"max_new_tokens": 2}))
+        next(stream)
+        time.sleep(5.5)  # By default, gRPC hangs up after the third ping.
+        shard.script = [20, 21]
+        assert next(stream).token_ids == [21]
+
+
+def test_a_stop_string_that_spells_a_special_token_stops_at_it(router, shard, reference):
+    special = max(id_ for id_, token in reference.get_added_tokens_decoder().items() if token.special and id_ != 2)
+    shard.script = [30, special, 31, 32]
+    *_, last = router.client.generate(token_ids=[5], max_new_tokens=4, stop=reference.id_to_token(special))
+    assert last.usage.completion_tokens == 2
+
+
+def test_requests_that_together_exceed_one_message_all_reach_the_shard(router, shard, monkeypatch):
+    monkeypatch.setattr("shoal_router.link.SUBMIT_BYTES", 1)
+    mail = []
+    monkeypatch.setattr(shard, "observer", mail.append)
+    assert sum(len(each.token_ids) for each in router.client.generate(batch=[[5], [6], [7]], max_new_tokens=1)) == 3
+    assert [len(message.submit) for message in mail if message.submit] == [1, 1, 1]
 
 
 def test_model_info_and_status_describe_the_shard(router, shard):

@@ -7,6 +7,7 @@ As a process, it prints its address and serves until it is ended:
 
 import argparse
 import asyncio
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -135,6 +136,8 @@ class FakeShard(ShardServiceServicer):
             await context.write(pb.ShardMessage(load=self._load()))
             while not reader.done():
                 await self._require(context, common.SHARD_STATE_SERVING, common.SHARD_STATE_DRAINING)
+                # As on a real shard, all streams share one clock of steps, and a new request waits for the next.
+                await asyncio.sleep(-time.monotonic() % self.step_s if self.step_s else 0)
                 has_mail.clear()
                 message = pb.ShardMessage()
                 while inbox:
@@ -146,7 +149,7 @@ class FakeShard(ShardServiceServicer):
                     cache.report(message.cache)
                 if message.ByteSize():
                     message.load.CopyFrom(self._load())
-                    await asyncio.gather(context.write(message), asyncio.sleep(self.step_s))
+                    await context.write(message)
                 else:
                     # The timer notices a changed state or script.
                     timer = asyncio.get_running_loop().call_later(0.02, has_mail.set)

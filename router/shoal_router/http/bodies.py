@@ -27,6 +27,9 @@ T = TypeVar("T")
 Array = Annotated[list[T], Field(fail_fast=True)]
 Schema = Json | str
 
+# Parsing holds the GIL, for a time that goes by the number of objects and values. Counting these bounds both cheaply.
+_MOST_MARKS = {"{": 2**16, ",": 2**20}
+
 _SAME_IN_SAMPLING = {
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("logit_bias", "stop_token_ids", "ignore_eos"),
@@ -50,7 +53,11 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("logits_processors", "token_ids_logprob", "session_params", "input_embeds"), ()),
     **dict.fromkeys(("image_data", "audio_data", "video_data"), ()),
     **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
-    "include_reasoning": (True,),
+    **dict.fromkeys(("thinking_token_budget", "enable_thinking", "reasoning", "logprob_token_ids"), ()),
+    **dict.fromkeys(("max_tokens", "max_new_tokens", "response_format", "sampling_seed"), ()),
+    **dict.fromkeys(("include_reasoning", "stream_reasoning"), (True,)),
+    "return_token_ids": (False,),
+    "verbosity": ("medium",),
     "modalities": (["text"],),
 }
 
@@ -106,6 +113,9 @@ class Body(JsonObject):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        for mark, most in _MOST_MARKS.items():
+            if (count := data.count(mark.encode())) > most:
+                raise InvalidRequest("body", f"has {count} of the character {mark!r}, and the limit is {most}")
         try:
             body = cls.model_validate_json(data.decode(json.detect_encoding(data)))
         except UnicodeDecodeError as error:

@@ -143,6 +143,7 @@ class Message(JsonObject):
     content: str | Array[TextPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for the same
     tool_calls: Array[Tool] | None = None
     tool_call_id: str | None = None
 
@@ -153,7 +154,7 @@ class Message(JsonObject):
             role="system" if self.role == "developer" else self.role,
             content=content or "",
             name=self.name,
-            reasoning=self.reasoning_content or "",
+            reasoning=self.reasoning_content or self.reasoning or "",
             tool_calls=[each.call() for each in self.tool_calls or ()],
             tool_call_id=self.tool_call_id or "",
         )

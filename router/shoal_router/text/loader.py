@@ -11,6 +11,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import grpc
+
+from shoal.client import ShoalError
 from shoal_router.text.tokenizer import Tokenizer
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -42,7 +45,7 @@ class TokenizerLoader:
         return self._process
 
     async def load(self, files: Mapping[str, bytes], model_path: str, chat_template: str | None = None) -> Tokenizer:
-        """Takes the files by name, and a template to use in place of theirs. Raises TokenizerError."""
+        """Takes the files by name, and a template to use in place of theirs. Raises TokenizerError or ShoalError."""
         # transformers corrects some tokenizers by their hub name, so the folder is given that name.
         folder = model_path if _HUB_NAME.fullmatch(model_path) else "model"
         try:
@@ -69,11 +72,18 @@ class TokenizerLoader:
             async with asyncio.timeout(RESOLVE_TIMEOUT_S):
                 output, errors = await process.communicate(json.dumps([scratch, folder]).encode())
         except TimeoutError:
-            raise TokenizerError(f"the model's tokenizer did not load within {RESOLVE_TIMEOUT_S} s") from None
+            raise _try_again(f"did not load within {RESOLVE_TIMEOUT_S} s") from None
+        if process.returncode and process.returncode < 0:
+            raise _try_again(f"was being loaded by a process that signal {-process.returncode} killed")
         if process.returncode:
             cause = errors.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {process.returncode}"
             raise TokenizerError(f"the model's tokenizer files could not be read ({cause})")
         return output.splitlines()[-1]
+
+
+def _try_again(what: str) -> ShoalError:
+    """The machine is at fault and not the files, so the shard is turned away for now, and its link tries again."""
+    return ShoalError(grpc.StatusCode.FAILED_PRECONDITION, f"the model's tokenizer {what}")
 
 
 def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -1,7 +1,7 @@
 """A model's tokenizer: text to token ids, and each token id to the bytes that it stands for."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tokenizers
 
@@ -66,6 +66,10 @@ class Tokenizer:
             pieces = self._pieces_by_tags[tags] = Pieces(self._pipeline, hidden=self._special_ids)
             pieces.update({self._added_ids[tag]: tag.encode() for tag in tags if tag in self._added_ids})
         return self._pieces_by_tags[tags]
+
+    def special_ids(self, texts: Iterable[str]) -> list[int]:
+        """The special tokens that are spelt as one of `texts`."""
+        return [self._added_ids[text] for text in texts if self._added_ids.get(text) in self._special_ids]
 
     def marker_id(self, tag: str) -> int | None:
         """The token for `tag`, if no text in a grammar matches it. llguidance counts any added <...> as special."""

@@ -14,7 +14,8 @@ from shoal_shard.parallel.steps import StepChannel
 from shoal_shard.scheduler.batch import Counts, Trees
 from shoal_shard.scheduler.inbox import Inbox
 from shoal_shard.scheduler.rows import Ints
-from shoal_shard.scheduler.scheduler import Scheduled, Scheduler
+from shoal_shard.scheduler.scheduled import Scheduled
+from shoal_shard.scheduler.scheduler import Scheduler
 from shoal_shard.scheduler.shape import fits_a_graph
 
 _HEARTBEAT_S = 0.5

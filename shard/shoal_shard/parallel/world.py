@@ -60,7 +60,7 @@ def join_world(settings: EngineSettings, rank: int, device: torch.device, launch
     if settings.ranks_per_gpu > 1:
         # NCCL refuses two ranks on one card unless it takes them for different hosts.
         os.environ |= {"NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}", "NCCL_IB_DISABLE": "1"}
-    store = dist.TCPStore(
+    store = dist.TCPStore(  # type: ignore[attr-defined, unused-ignore]
         launch.welcome.store_host,
         launch.welcome.store_port,
         settings.ranks,

@@ -139,6 +139,17 @@ def test_logprobs_are_the_models_own_for_prompt_and_output(folder, shard, crampe
     assert scores[-1].top_logprobs == pytest.approx(want[-1].topk(3).values.tolist(), abs=1e-3)
 
 
+def test_seed_0_is_a_seed_like_any_other(shard):
+    first, again, other = shard.run(*(request(PROMPT, 12, temperature=2, seed=seed) for seed in (0, 0, 1)))
+    assert first.tokens == again.tokens != other.tokens
+
+
+def test_a_prompt_that_fits_the_model_but_not_the_pool_is_refused_at_once_and_the_queue_moves_on(cramped):
+    refused, served = cramped.run(request(random_prompt(300), 4), request(PROMPT, 4))
+    assert "has 300 tokens, which leaves no room in the context length of 160" in refused.finish.error_message
+    assert len(served.tokens) == 4
+
+
 def test_a_request_may_fill_the_whole_context(folder, cramped):
     (answer,) = cramped.run(request(PROMPT, 160 - len(PROMPT)))
     assert answer.tokens == reference_greedy(folder, PROMPT, 160 - len(PROMPT))
