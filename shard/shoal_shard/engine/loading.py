@@ -1,14 +1,14 @@
 """Gets a model's weights onto its device."""
 
 import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from shoal_shard.background import in_thread
 from shoal_shard.checkpoint.loader import load_dummy, load_weights
 from shoal_shard.checkpoint.locate import locate
 from shoal_shard.engine.reporter import Reporter
@@ -17,20 +17,6 @@ from shoal_shard.models.nextn import NextN
 
 _LOOK_EVERY_S = 0.5
 _T = TypeVar("_T")
-
-
-def in_thread(work: Callable[[], _T]) -> Future[_T]:
-    """Unlike an executor's, this thread does not hold up a rank that has failed meanwhile."""
-    future: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def fetch_weights(model_path: str, revision: str | None, folder: Path, reporter: Reporter) -> Path:

@@ -9,11 +9,12 @@ import torch
 
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.launch_pb2 import RankEvent
+from shoal_shard.background import in_thread
 from shoal_shard.checkpoint.config import ModelConfig, read_config
 from shoal_shard.checkpoint.locate import text_files
 from shoal_shard.engine.compiling import AttentionWarmUp, LateCompilations, flashinfer_folder, use_kernel_cache
 from shoal_shard.engine.graphs import choose_capture
-from shoal_shard.engine.loading import await_writer, fetch_weights, fill_weights, in_thread
+from shoal_shard.engine.loading import await_writer, fetch_weights, fill_weights
 from shoal_shard.engine.loop import Leader, follow
 from shoal_shard.engine.reporter import Reporter
 from shoal_shard.engine.runner import Runner

@@ -1,17 +1,14 @@
 """One life of a node's ranks: start them, watch them, and end them."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import dataclasses
 import logging
-import threading
 import time
 import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from shoal.logs import LogSettings
 from shoal.security import ClusterSecurity
@@ -23,6 +20,7 @@ from shoal.v1.common_pb2 import (
     ShardState,
 )
 from shoal.v1.launch_pb2 import NodeMessage, RankCommand, RankEvent, RankLaunch, RankReport, Welcome
+from shoal_shard.background import in_thread
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.checkpoint.locate import locate, text_files
 from shoal_shard.checkpoint.packing import choose_packing
@@ -43,7 +41,6 @@ log = logging.getLogger(__name__)
 
 _WATCH_EVERY_S = 0.1
 _HEAD_START_S = 1.0
-_T = TypeVar("_T")
 
 
 class Launch:
@@ -127,8 +124,8 @@ class Launch:
 
     async def _prepare(self, launch: RankLaunch) -> None:
         settings = self._settings
-        checked = await _in_background(partial(preflight, settings))
-        folder, files = await _in_background(partial(_find_model, settings))
+        checked = await asyncio.wrap_future(in_thread(partial(preflight, settings)))
+        folder, files = await asyncio.wrap_future(in_thread(partial(_find_model, settings)))
         addresses = [front.published_address for front in self._fronts.values() if front.leader]
         hello = introduce(settings, files["config.json"], addresses, self._cluster)
         welcome = await self._nodes.meet(hello, launch.welcome)
@@ -259,18 +256,3 @@ def _find_model(settings: EngineSettings) -> tuple[Path, dict[str, bytes]]:
     split_heads(config.heads, config.kv_heads, settings.shard_ranks)
     choose_packing(config.packing, settings.quantization)
     return folder, text_files(folder)
-
-
-def _in_background(work: Callable[[], _T]) -> asyncio.Future[_T]:
-    """As `asyncio.to_thread`, but a download that hangs does not keep the process from exiting."""
-    result: concurrent.futures.Future[_T] = concurrent.futures.Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(result)
