@@ -154,7 +154,7 @@ def test_a_shard_logs_a_requests_id_as_one_record(switches):
 
 @pytest.mark.parametrize("token", ["", TOKEN])
 def test_a_shard_on_the_network_warns_unless_it_has_a_token(switches, token):
-    env = switches.env | {"SHOAL_CLUSTER_TOKEN": token}
+    env = switches.env | ({"SHOAL_CLUSTER_TOKEN": token} if token else {})
     limited = "sh", "-c", 'ulimit -S -n 256 && exec "$@"', "sh"
     with (
         two_namespaces() as (host, _),
