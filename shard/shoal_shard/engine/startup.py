@@ -57,7 +57,7 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
     reporter.placed(str(device))
     use_kernel_cache()
     if settings.enable_torch_compile and rank == 0:
-        log.info("--enable-torch-compile changes nothing: Shoal runs its own kernels and compiles no model.")
+        log.info("--enable-torch-compile changes nothing: where measured, it was no faster than Shoal's own kernels.")
 
     reporter.enter("checking")
     folder = Path(launch.folder)

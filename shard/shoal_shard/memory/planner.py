@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from shoal_shard.capacity import Capacity
 from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.memory.footprint import RankSizer, size_ranks
+from shoal_shard.checkpoint.packing import choose_packing
+from shoal_shard.memory.footprint import RankSizer, choose_dtype, size_ranks
 from shoal_shard.memory.plan import Footprint, FreeMemory, MemoryPlan, plan_launch
 from shoal_shard.memory.remedies import Remedy, find_remedies
 from shoal_shard.settings import EngineSettings
@@ -28,7 +30,13 @@ class Planner:
         self._sizers: dict[EngineSettings, list[RankSizer]] = {}
 
     def plan(self, settings: EngineSettings, free: Sequence[FreeMemory]) -> MemoryPlan:
-        shaping = replace(settings, **{name: getattr(EngineSettings, name) for name in _NOT_IN_THE_MODEL})
+        same: dict[str, Any] = {name: getattr(EngineSettings, name) for name in _NOT_IN_THE_MODEL}
+        # Naming the type or the packing that the model has anyway changes nothing in it either.
+        same["dtype"] = choose_dtype(settings, self._config, on_gpu=self._on_gpu)
+        if packing := self._config.packing:
+            choose_packing(packing, settings.quantization)  # It refuses a contradiction.
+            same["quantization"] = None if self._draft is None else settings.quantization
+        shaping = replace(settings, **same)
         if shaping not in self._sizers:
             self._sizers[shaping] = size_ranks(shaping, self._config, self._draft, on_gpu=self._on_gpu)
         sizers = self._sizers[shaping]

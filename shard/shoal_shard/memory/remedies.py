@@ -59,7 +59,9 @@ def _narrower_dtype(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
 
 
 def _fp8_cache(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    return [{"kv_cache_dtype": "fp8"}] if settings.kv_cache_dtype == "auto" else []
+    # Trying it means building the model again, which is pointless where the weights alone are too large.
+    hopeless = any(rank.need.weight_bytes > rank.budget_bytes for rank in plan.ranks)
+    return [{"kv_cache_dtype": "fp8"}] if settings.kv_cache_dtype == "auto" and not hopeless else []
 
 
 def _fp8_weights(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
