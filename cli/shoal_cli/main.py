@@ -38,7 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0 if asked else 2
     # Children are spawned and never forked, so gRPC's fork handlers would only add noise.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    if command in ("serve", "shard", "router", "doctor"):  # The last reports the limit that the others would have.
+    # HTTP takes a socket for each request, at both ends. `doctor` reports the limit that the others would have.
+    if command in ("serve", "shard", "router", "bench", "doctor"):
         _raise_open_file_limit()
     try:
         return _run(command, rest)

@@ -8,7 +8,6 @@ for each run its requests (it answers when it is ready) and the time to start (i
 import asyncio
 import gc
 import json
-import resource
 import subprocess
 import sys
 import time
@@ -103,7 +102,5 @@ async def _work() -> None:
 
 
 if __name__ == "__main__":
-    with suppress(ValueError, OSError):  # HTTP takes a socket for each request.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with suppress(asyncio.CancelledError):
         uvloop.run(_work())

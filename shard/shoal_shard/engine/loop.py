@@ -110,7 +110,7 @@ class Leader:
             self.inbox.forget(self._scheduler.commit(scheduled, pending.wait()))
 
     def _read_commands(self, link: RankLink) -> None:
-        # The pod's last exchange had work if and only if every shard's did, so all its leaders rest together.
+        # Every leader saw the same last exchange, so none rests while another shard of the pod had work in it.
         had_work = any(shard.decodes or shard.chunks for shard in self._agreed)
         resting = not (had_work or self._scheduler.running or self._scheduler.queue)
         timeout_s = 0 if not resting else _GRAMMAR_POLL_S if self.busy else _HEARTBEAT_S

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 import grpc
 
 from shoal.limits import InvalidRequest, check_request
+from shoal.transport import SHUTTING_DOWN
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.shard_pb2 import RouterMessage, ShardRequest
 from shoal_shard.scheduler.grammar import Constraint, Grammars
@@ -81,7 +82,7 @@ class Inbox:
         except InvalidRequest as error:
             return grpc.StatusCode.INVALID_ARGUMENT, str(error)
         if self.draining:
-            return grpc.StatusCode.UNAVAILABLE, "The shard is shutting down."
+            return grpc.StatusCode.UNAVAILABLE, SHUTTING_DOWN
         if len(self._open) >= self._max_open_requests:
             return grpc.StatusCode.RESOURCE_EXHAUSTED, (
                 f"The shard's queue is full, with {len(self._open)} requests open. "
