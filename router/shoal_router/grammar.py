@@ -8,13 +8,11 @@ import llguidance
 from shoal.grammars import MAX_GRAMMAR_BYTES
 from shoal.limits import InvalidRequest
 from shoal.v1.inference_pb2 import GenerateRequest, OutputFormat
-from shoal_router.chat import Json, json_object, must_call
+from shoal_router.chat import json_object, must_call
 from shoal_router.model import ServedModel
+from shoal_router.schema import json_rule
 from shoal_router.text.answer import END_THINK, THINK, Calls, Markup
 from shoal_router.text.tokenizer import Tokenizer
-
-# Enough to indent, while a model that likes white space cannot write it for ever.
-WHITESPACE = r"[ ]|\n[ \t]{0,40}"
 
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
@@ -48,7 +46,7 @@ def build_grammar(request: GenerateRequest, markup: Markup, model: ServedModel) 
 def _format_rule(asked: OutputFormat) -> str:
     match asked.WhichOneof("kind"):
         case "json_schema":
-            return _json_rule(json_object("json_schema", asked.json_schema))
+            return json_rule(json_object("json_schema", asked.json_schema))
         case "regex":
             if (len(asked.regex) - len(asked.regex.rstrip("\\"))) % 2:  # llguidance would drop it without a word.
                 raise InvalidRequest("regex", "cannot be used: it ends with a backslash that escapes nothing")
@@ -58,13 +56,7 @@ def _format_rule(asked: OutputFormat) -> str:
                 raise InvalidRequest("choice", "is empty; give at least one option")
             return " | ".join(map(_literal, asked.choice.options))
         case _:
-            return _json_rule({"type": "object"})
-
-
-def _json_rule(schema: Json) -> str:
-    # Schemas use oneOf for alternatives that exclude each other, even where llguidance cannot prove that they do.
-    options = {"whitespace_pattern": WHITESPACE, "coerce_one_of": True}
-    return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"
+            return json_rule({"type": "object"})
 
 
 def _call_rules(request: GenerateRequest, calls: Calls, tokenizer: Tokenizer) -> list[str]:
@@ -79,7 +71,7 @@ def _call_rules(request: GenerateRequest, calls: Calls, tokenizer: Tokenizer) ->
         if tool.name in calls.names:
             field = f"tools[{index}].parameters"
             schema = json_object(field, tool.parameters) if tool.parameters else _NO_PARAMETERS
-            rules.append(f"arguments_{index}: {_checked(field, _json_rule(schema | {'type': 'object'}))}")
+            rules.append(f"arguments_{index}: {_checked(field, json_rule(schema | {'type': 'object'}))}")
             alternatives.append(f"{spell(form.call[0] + tool.name + form.call[1])} arguments_{index}")
     # Where the answer may be JSON too, only the tag tells a call from it.
     opening = form.tags[0] if form.may_omit_tag and not must_call(request) else form.opening
