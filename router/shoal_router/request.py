@@ -45,6 +45,7 @@ class Prepared:
     markup: Markup = _PLAIN
     index: int = 0
     echo: bool = False
+    continuous_usage: bool = False
 
 
 def request_id_from(header: str | None, prefix: str = "") -> str:
@@ -105,7 +106,8 @@ def _prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> l
         for offset in range(n):
             each = copy(first) if offset else first
             each.sampling.seed = (sampling.seed + offset) % 2**64
-            choices.append(Prepared(each, stop, source == "messages", markup, len(choices), request.echo))
+            is_chat, index = source == "messages", len(choices)
+            choices.append(Prepared(each, stop, is_chat, markup, index, request.echo, request.continuous_usage))
     return choices
 
 

@@ -25,7 +25,7 @@ def test_drafts_count_only_over_the_tokens_that_were_delivered(harness):
     usage = list(router.client.generate(token_ids=[5], stop_token_ids=[33]))[-1].usage
     assert (usage.completion_tokens, usage.accepted_drafts, usage.rejected_drafts) == (4, 3, 5)
     details = router.http("/v1/completions", {"prompt": [5], "max_tokens": 6})[1]["usage"]["completion_tokens_details"]
-    assert details == {"accepted_prediction_tokens": 4, "rejected_prediction_tokens": 10}
+    assert details == {"reasoning_tokens": 0, "accepted_prediction_tokens": 4, "rejected_prediction_tokens": 10}
 
 
 @pytest.mark.parametrize("headers", [{}, {"X-Request-Id": "Root=1-abc"}])

@@ -63,6 +63,9 @@ class GenerateRequest(_message.Message):
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     SEPARATE_REASONING_FIELD_NUMBER: _builtins.int
+    STOP_IN_REASONING_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    CONTINUOUS_USAGE_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Text to continue."""
     n: _builtins.int
@@ -75,6 +78,12 @@ class GenerateRequest(_message.Message):
     """With `messages`: a JSON object of variables for the chat template, such as {"enable_thinking": false}."""
     separate_reasoning: _builtins.bool
     """False leaves the reasoning and its tags in `text`. True by default."""
+    stop_in_reasoning: _builtins.bool
+    """False looks for `sampling.stop` in the answer alone. By default as the router's --stop-in-reasoning, which is true."""
+    cache_salt: _builtins.str
+    """Requests share cached prefixes only if this is the same in both. Up to 1,024 bytes; empty for none."""
+    continuous_usage: _builtins.bool
+    """Set `usage`, as it stands so far, in every response."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """A conversation to answer, rendered with the model's chat template."""
@@ -119,10 +128,13 @@ class GenerateRequest(_message.Message):
         parallel_tool_calls: _builtins.bool | None = ...,
         chat_template_kwargs: _builtins.str = ...,
         separate_reasoning: _builtins.bool | None = ...,
+        stop_in_reasoning: _builtins.bool | None = ...,
+        cache_salt: _builtins.str = ...,
+        continuous_usage: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt", b"_prompt", "_separate_reasoning", b"_separate_reasoning", "format", b"format", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt", b"_prompt", "_separate_reasoning", b"_separate_reasoning", "_stop_in_reasoning", b"_stop_in_reasoning", "format", b"format", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "stop_in_reasoning", b"stop_in_reasoning", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt", b"_prompt", "_separate_reasoning", b"_separate_reasoning", "batch", b"batch", "chat_template_kwargs", b"chat_template_kwargs", "echo", b"echo", "format", b"format", "messages", b"messages", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt", b"_prompt", "_separate_reasoning", b"_separate_reasoning", "_stop_in_reasoning", b"_stop_in_reasoning", "batch", b"batch", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continuous_usage", b"continuous_usage", "echo", b"echo", "format", b"format", "messages", b"messages", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "stop_in_reasoning", b"stop_in_reasoning", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
@@ -132,6 +144,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015
     _WhichOneofReturnType__separate_reasoning: _TypeAlias = _typing.Literal["separate_reasoning"]  # noqa: Y015
     _WhichOneofArgType__separate_reasoning: _TypeAlias = _typing.Literal["_separate_reasoning", b"_separate_reasoning"]  # noqa: Y015
+    _WhichOneofReturnType__stop_in_reasoning: _TypeAlias = _typing.Literal["stop_in_reasoning"]  # noqa: Y015
+    _WhichOneofArgType__stop_in_reasoning: _TypeAlias = _typing.Literal["_stop_in_reasoning", b"_stop_in_reasoning"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__n) -> _WhichOneofReturnType__n | None: ...
     @_typing.overload
@@ -140,6 +154,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt) -> _WhichOneofReturnType__prompt | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__separate_reasoning) -> _WhichOneofReturnType__separate_reasoning | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stop_in_reasoning) -> _WhichOneofReturnType__stop_in_reasoning | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
@@ -263,24 +279,41 @@ class Tool(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
+    DECLARATION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Up to 128 letters, digits and characters of "_.:/-"."""
     description: _builtins.str
     """What it does, for the model."""
     parameters: _builtins.str
     """A JSON Schema for the object of its arguments. Empty if it takes none."""
+    strict: _builtins.bool
+    """Hold its arguments to `parameters` even where the model decides whether to call it."""
+    declaration: _builtins.str
+    """A JSON object that the chat template gets for this tool, with its keys in their order, such as
+    {"type": "function", "function": {"name": ..., "return": ...}}. If empty, one is made of the fields above.
+    """
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
-        description: _builtins.str = ...,
-        parameters: _builtins.str = ...,
+        description: _builtins.str | None = ...,
+        parameters: _builtins.str | None = ...,
+        strict: _builtins.bool = ...,
+        declaration: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_description", b"_description", "_parameters", b"_parameters", "description", b"description", "parameters", b"parameters"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_description", b"_description", "_parameters", b"_parameters", "declaration", b"declaration", "description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__description: _TypeAlias = _typing.Literal["description"]  # noqa: Y015
+    _WhichOneofArgType__description: _TypeAlias = _typing.Literal["_description", b"_description"]  # noqa: Y015
+    _WhichOneofReturnType__parameters: _TypeAlias = _typing.Literal["parameters"]  # noqa: Y015
+    _WhichOneofArgType__parameters: _TypeAlias = _typing.Literal["_parameters", b"_parameters"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__description) -> _WhichOneofReturnType__description | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__parameters) -> _WhichOneofReturnType__parameters | None: ...
 
 Global___Tool: _TypeAlias = Tool  # noqa: Y015
 
@@ -589,7 +622,7 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def usage(self) -> Global___Usage:
-        """Set in the last response."""
+        """Set in the last response, and with `continuous_usage` in all."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
@@ -670,6 +703,7 @@ class Usage(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_DRAFTS_FIELD_NUMBER: _builtins.int
     REJECTED_DRAFTS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """In the prompt, after templating."""
     completion_tokens: _builtins.int
@@ -680,6 +714,8 @@ class Usage(_message.Message):
     """With speculation, the generated tokens that were drafted."""
     rejected_drafts: _builtins.int
     """With speculation, the drafts that were rejected on the way to the generated tokens."""
+    reasoning_tokens: _builtins.int
+    """Of the generated tokens, those of the reasoning and its tags."""
     def __init__(
         self,
         *,
@@ -688,10 +724,11 @@ class Usage(_message.Message):
         cached_tokens: _builtins.int = ...,
         accepted_drafts: _builtins.int = ...,
         rejected_drafts: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_drafts", b"accepted_drafts", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "rejected_drafts", b"rejected_drafts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_drafts", b"accepted_drafts", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "rejected_drafts", b"rejected_drafts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,12 +1,12 @@
 """OpenAI's request bodies, and the `GenerateRequest` that each stands for."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from shoal.limits import InvalidRequest
-from shoal.options import tool, tool_choice
+from shoal.options import tool_choice
 from shoal.v1 import inference_pb2 as pb
 from shoal_router.chat import Json
 from shoal_router.http.bodies import Array, Body, Count, Int32, JsonObject, Options, Schema, prompt_fields
@@ -17,6 +17,7 @@ OPENAI_COMPLETION_MAX_TOKENS = 16
 
 class StreamOptions(JsonObject):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class NamedSchema(JsonObject):
@@ -121,6 +122,7 @@ class Function(JsonObject):
     name: str
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
     arguments: str | Json | None = None
 
 
@@ -129,13 +131,36 @@ class Tool(JsonObject):
     function: Function
     id: str | None = None
 
-    def declaration(self) -> pb.Tool:
-        return tool(self.function.name, self.function.description, self.function.parameters)
-
     def call(self) -> pb.ToolCall:
         given = self.function.arguments
         arguments = json.dumps(given, ensure_ascii=False) if isinstance(given, dict) else given
         return pb.ToolCall(id=self.id or "", name=self.function.name, arguments=arguments or "")
+
+
+class DeclaredTool(Tool):
+    _as_sent: Json
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_order(cls, sent: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        tool = validate(sent)
+        tool._as_sent = sent
+        return tool
+
+    def to_proto(self) -> pb.Tool:
+        function, whole = self.function, _without_nulls(self._as_sent)
+        whole["function"] = _without_nulls(whole["function"])
+        return pb.Tool(
+            name=function.name,
+            description=function.description,
+            parameters=None if function.parameters is None else json.dumps(function.parameters),
+            strict=bool(function.strict),
+            declaration=json.dumps(whole if self.type else {"type": "function"} | whole),
+        )
+
+
+def _without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 class Message(JsonObject):
@@ -164,11 +189,12 @@ class ChatBody(OpenAiBody):
     messages: Annotated[Array[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool | None = None
     top_logprobs: Count | None = None
-    tools: Array[Tool] | None = None
+    tools: Array[DeclaredTool] | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
     separate_reasoning: bool | None = None
+    stop_in_reasoning: bool | None = None
 
     def to_request(self) -> pb.GenerateRequest:
         if self.add_special_tokens:
@@ -182,9 +208,10 @@ class ChatBody(OpenAiBody):
             None,
             {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs},
             messages=[message.to_proto() for message in self.messages],
-            tools=[each.declaration() for each in self.tools or ()],
+            tools=[each.to_proto() for each in self.tools or ()],
             tool_choice=tool_choice(choice or "auto"),
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=json.dumps(self.chat_template_kwargs) if self.chat_template_kwargs else "",
             separate_reasoning=self.separate_reasoning,
+            stop_in_reasoning=self.stop_in_reasoning,
         )

@@ -87,6 +87,7 @@ class OpenAiReply(Reply):
             total.prompt_tokens += usage.prompt_tokens
             total.cached_tokens += usage.cached_tokens
         total.completion_tokens += usage.completion_tokens
+        total.reasoning_tokens += usage.reasoning_tokens
         total.accepted_drafts += usage.accepted_drafts
         total.rejected_drafts += usage.rejected_drafts
 
@@ -201,6 +202,7 @@ def _usage(usage: Usage) -> Json:
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
             "accepted_prediction_tokens": usage.accepted_drafts,
             "rejected_prediction_tokens": usage.rejected_drafts,
         },
