@@ -142,7 +142,8 @@ def _decode(
         else:
             store_heads(partials, heads * splits + split, total / mass[:, None], live, DIM, BLOCK_DIM)
             log_mass = peak + tl.log2(mass)
-    tl.store(log_masses + heads * splits + split, log_mass, mask=live & (splits > 1))
+    if splits > 1:
+        tl.store(log_masses + heads * splits + split, log_mass, mask=live)
 
 
 @kernel("partials", "out")

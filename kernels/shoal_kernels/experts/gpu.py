@@ -143,6 +143,6 @@ def _combine(
         pair = token * TOP_K + choice
         expert = tl.load(ids + pair) - first
         held = (expert >= 0) & (expert < HELD)  # The other pairs' rows were never written.
-        result = tl.load(results + pair * HIDDEN + columns, mask=held & (columns < HIDDEN), other=0.0)
+        result = tl.load(results + pair * HIDDEN + columns, mask=columns < tl.where(held, HIDDEN, 0), other=0.0)
         total += result.to(tl.float32) * tl.load(shares + pair, mask=held, other=0.0)
     tl.store(out + token * HIDDEN + columns, total, mask=columns < HIDDEN)

@@ -76,4 +76,4 @@ def _down_and_sum(
 def _find_expert(chosen, first, inside, HELD: tl.constexpr):
     """Another rank's expert gets weights of zero. A branch would keep several experts' loads from overlapping."""
     expert = (tl.load(chosen) - first).to(tl.int64)
-    return expert, inside & (expert >= 0) & (expert < HELD)
+    return expert, tl.where((expert >= 0) & (expert < HELD), inside, False)
