@@ -10,14 +10,30 @@ MAX_STOP_TOKEN_IDS = 64
 MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 
+MAX_SALT_CHARACTERS = 256
+
 
 class InvalidRequest(ValueError):
-    """The request can never succeed. `field` is the part of it that is at fault."""
+    """The request can never succeed. `field` is the part of it that is at fault, and `code` OpenAI's for the fault."""
 
-    def __init__(self, field: str, problem: str) -> None:
+    def __init__(self, field: str, problem: str, code: str | None = None) -> None:
         super().__init__(f"{field} {problem}")
         self.field = field
         self.problem = problem
+        self.code = code
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return InvalidRequest, (self.field, self.problem, self.code)
+
+    def at(self, field: str) -> "InvalidRequest":
+        """The same fault, under another name for its field."""
+        return InvalidRequest(field, self.problem, self.code)
+
+
+def context_exceeded(field: str, problem: str, context_length: int) -> InvalidRequest:
+    """Agents shorten their history on this error. Some know it by its code, and LiteLLM by these opening words."""
+    limit = f"This model's maximum context length is {context_length} tokens, prompt and output together"
+    return InvalidRequest(field, f"{problem}. {limit}", "context_length_exceeded")
 
 
 def check_range(field: str, value: float, low: float, high: float) -> None:
@@ -36,16 +52,20 @@ def check_request(request: ShardRequest, model: ModelInfo) -> None:
     if not prompt_tokens:
         raise InvalidRequest("prompt", "is empty; it needs at least one token")
     if prompt_tokens + min(sampling.max_new_tokens, 1) > model.context_length:
-        raise InvalidRequest(
+        raise context_exceeded(
             "prompt",
             f"has {prompt_tokens} tokens, which leaves no room in the context length of {model.context_length}",
+            model.context_length,
         )
     if prompt_tokens + sampling.max_new_tokens > model.context_length:
-        raise InvalidRequest(
+        raise context_exceeded(
             "max_new_tokens",
             f"is {sampling.max_new_tokens}, but a prompt of {prompt_tokens} tokens leaves room for "
             f"{model.context_length - prompt_tokens} in the context length of {model.context_length}",
+            model.context_length,
         )
+    if (characters := len(request.cache_salt)) > MAX_SALT_CHARACTERS:
+        raise InvalidRequest("cache_salt", f"has {characters} characters, and the limit is {MAX_SALT_CHARACTERS}")
     check_range("max_new_tokens", sampling.max_new_tokens, 0, model.context_length)
     check_range("min_new_tokens", sampling.min_new_tokens, 0, sampling.max_new_tokens)
     if request.output_ids and len(request.output_ids) >= sampling.max_new_tokens:

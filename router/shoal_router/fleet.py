@@ -10,9 +10,10 @@ from dataclasses import replace
 import grpc
 
 from shoal.client import ShoalError
+from shoal.limits import InvalidRequest
 from shoal.security import ClusterSecurity
 from shoal.v1.common_pb2 import ShardStatus
-from shoal.v1.shard_pb2 import ShardModel
+from shoal.v1.shard_pb2 import ShardModel, ShardRequest
 from shoal_router.choice import choose
 from shoal_router.discovery import Discovery, Target
 from shoal_router.link import ShardLink
@@ -73,15 +74,23 @@ class Fleet:
             await self._loader.close()
 
     def pick(
-        self, model: ServedModel, length: int, blocks: Callable[[], Sequence[int]], refused: Container[ShardLink]
+        self,
+        model: ServedModel,
+        request: ShardRequest,
+        blocks: Callable[[], Sequence[int]],
+        refused: Container[ShardLink],
     ) -> ShardLink | None:
-        """A shard for a request that was prepared for `model` and may grow to `length` tokens."""
-        usable = [link for link in self.links.values() if link.can_take(model, length) and link not in refused]
+        """A shard for a request that was prepared for `model`."""
+        usable = [link for link in self.links.values() if link.can_take(model, request) and link not in refused]
         if len(usable) < 2:
             return usable[0] if usable else None
         if self._settings.routing_policy == "round-robin":
             return usable[next(self._turns) % len(usable)]
         return usable[choose([link.candidate() for link in usable], blocks())]
+
+    def check_salts_are_kept_apart(self) -> None:
+        if self.serving and not any(link.keeps_salts_apart for link in self.links.values() if link.problem is None):
+            raise InvalidRequest("cache_salt", "cannot be used: every shard is of a version that would ignore it")
 
     def stop_waiting(self) -> None:
         self.is_awaited = False

@@ -15,7 +15,7 @@ from functools import partial
 
 import grpc
 
-from shoal.blocks import block_hashes
+from shoal.blocks import block_hashes, salt_hash
 from shoal.client import ShoalError
 from shoal.v1.common_pb2 import FinishReason
 from shoal.v1.inference_pb2 import GenerateResponse
@@ -171,12 +171,10 @@ class Generation:
 
     def _submit(self) -> bool:
         request = self._output.request
-        length = len(request.prompt_ids) + request.sampling.max_new_tokens
         link = self._home.link if self._home else None
-        if link is None or link in self._refusals or not link.can_take(self._model, length):
-            link = self._around.fleet.pick(
-                self._model, length, partial(block_hashes, request.prompt_ids), self._refusals
-            )
+        if link is None or link in self._refusals or not link.can_take(self._model, request):
+            blocks = partial(block_hashes, request.prompt_ids, salt_hash(request.cache_salt))
+            link = self._around.fleet.pick(self._model, request, blocks, self._refusals)
         if self._home:
             self._home.link = link
         if link:

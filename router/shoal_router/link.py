@@ -50,6 +50,7 @@ class ShardLink:
         self.address = address
         self.name = address  # The same whatever address it was reached at, once it has said who it is.
         self.info = ModelInfo()
+        self.keeps_salts_apart = False
         self.model: ServedModel | None = None  # Set while the shard is admitted.
         self.problem: str | None = "it has not answered yet"  # None while it takes requests.
         self.last_status = ShardStatus(address=address)
@@ -72,9 +73,11 @@ class ShardLink:
         self._requests_of_others = 0
         self._pool_tokens = 0
 
-    def can_take(self, model: ServedModel, length: int) -> bool:
+    def can_take(self, model: ServedModel, request: pb.ShardRequest) -> bool:
+        """`model` is the one that the request was prepared for."""
         is_same = self.model is not None and self.model.fingerprint == model.fingerprint
-        return self.problem is None and is_same and length <= self.info.context_length
+        fits = len(request.prompt_ids) + request.sampling.max_new_tokens <= self.info.context_length
+        return self.problem is None and is_same and fits and (self.keeps_salts_apart or not request.cache_salt)
 
     def candidate(self) -> Candidate:
         # This router's requests count as of now, and other routers' as of the last report.
@@ -140,6 +143,7 @@ class ShardLink:
     def _identify(self, offer: pb.ShardModel) -> None:
         self.info = ModelInfo()
         self.info.CopyFrom(offer.info)  # A reference would keep the whole offer in memory.
+        self.keeps_salts_apart = offer.keeps_salts_apart
         self._launch = offer.launch_id or uuid.uuid4().hex
         # Replicas that were launched together differ only in their ports.
         place = offer.pod_index if offer.pod_addresses else self.address.rpartition(":")[2]

@@ -1,6 +1,7 @@
 """Turns a public request into one for each choice that a shard can run: token ids, and complete sampling."""
 
 import asyncio
+import hashlib
 import os
 import random
 import re
@@ -10,7 +11,14 @@ from copy import copy
 from dataclasses import dataclass
 
 from shoal.client import REQUEST_ID_HEADER
-from shoal.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS, InvalidRequest, check_range, check_request
+from shoal.limits import (
+    MAX_LOGIT_BIASES,
+    MAX_STOP_TOKEN_IDS,
+    InvalidRequest,
+    check_range,
+    check_request,
+    context_exceeded,
+)
 from shoal.v1.inference_pb2 import GenerateRequest, Prompt, Sampling, TokenizeRequest
 from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
 from shoal_router.chat import must_call, render
@@ -87,6 +95,8 @@ def _prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> l
     stop = _stop_strings(request.sampling, model)
     prompts, markup = _encode(request, model)
     grammar = build_grammar(request, markup, model) if is_constrained(request) else ""
+    # A salt is a secret of any length, so shards get its digest.
+    salt = request.cache_salt and hashlib.sha256(request.cache_salt.encode()).hexdigest()
     choices: list[Prepared] = []
     total_bytes = 0
     for source, prompt_ids in prompts:
@@ -95,11 +105,11 @@ def _prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> l
             special_ids = set(model.tokenizer_for("stop").special_ids(stop))
             sampling.stop_token_ids.extend(special_ids.difference(sampling.stop_token_ids))
         sampling.grammar = grammar
-        first = ShardRequest(request_id=request_id, prompt_ids=prompt_ids, sampling=sampling)
+        first = ShardRequest(request_id=request_id, prompt_ids=prompt_ids, sampling=sampling, cache_salt=salt)
         try:
             check_request(first, model.info)
         except InvalidRequest as error:
-            raise InvalidRequest(source if error.field == "prompt" else error.field, error.problem) from None
+            raise error.at(source if error.field == "prompt" else error.field) from None
         if (total_bytes := total_bytes + n * first.ByteSize()) > MAX_REQUEST_BYTES:
             problem = f"makes over {MAX_REQUEST_BYTES} bytes of prompts and grammars; send several smaller requests"
             raise InvalidRequest("batch" if request.batch else "n", problem)
@@ -161,9 +171,7 @@ def _not_too_long(field: str, text: str, model: ServedModel) -> str:
     context = model.info.context_length
     limit = max(ALWAYS_ALLOWED_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * context)
     if len(text) > limit:
-        raise InvalidRequest(
-            field, f"has {len(text)} characters; the limit is {limit} at a context length of {context}"
-        )
+        raise context_exceeded(field, f"has {len(text)} characters; the limit is {limit}", context)
     return text
 
 

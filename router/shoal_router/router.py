@@ -56,6 +56,8 @@ class Router:
         choices: dict[Generation, Output] = {}
         try:
             self.check_serving()
+            if request.cache_salt:
+                self.fleet.check_salts_are_kept_apart()
             prompts, n = count_choices(request)
             streams = self._reserve(prompts * n)
             model, homes = self.fleet.model, [Home() if n > 1 else None for _ in range(prompts)]

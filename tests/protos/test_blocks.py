@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from shoal.blocks import BLOCK_TOKENS, block_hashes
+from shoal.blocks import BLOCK_TOKENS, block_hashes, salt_hash
 from shoal.v1.shard_pb2 import CacheReport, RouterMessage
 from shoal_shard.memory import journal
 from shoal_shard.memory.pages import PagePool
@@ -33,11 +33,14 @@ def test_reports_predict_what_the_pool_supplies_for_early_and_late_watchers(page
                 assert len(report.added) + len(report.evicted) <= 5
                 view |= set(report.added)
                 view -= set(report.evicted)
-        lease = pool.lease(tokens, len(tokens), -(-len(tokens) // page_size), spare_pages=0)
+        salt = rng.choice(["", "a"])
+        lease = pool.lease(tokens, len(tokens), -(-len(tokens) // page_size), spare_pages=0, salt=salt)
         unit = max(page_size, BLOCK_TOKENS)
         hits.add(supplied := len(lease.nodes) * page_size // unit)
         for _, view in views:
-            assert sum(block in view for block in block_hashes(tokens)) * BLOCK_TOKENS // unit == supplied
+            assert (
+                sum(block in view for block in block_hashes(tokens, salt_hash(salt))) * BLOCK_TOKENS // unit == supplied
+            )
         pool.publish(lease, tokens, len(tokens))
         pool.release(lease)
     assert len(hits) > 2

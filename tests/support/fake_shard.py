@@ -67,6 +67,7 @@ class FakeShard(ShardServiceServicer):
     cached_tokens: int = 0
     # With these it caches prompts in a real pool, and reports them as a real shard does.
     pool_pages: int = 0
+    keeps_salts_apart: bool = True
     # With this, all but the last of a step's tokens are accepted drafts, and so many more were rejected.
     rejected_drafts: int | None = None
     launch_id: str = ""
@@ -123,7 +124,7 @@ class FakeShard(ShardServiceServicer):
     async def GetModel(self, request, context):
         await self._require_serving(context)
         pod = {"launch_id": self.launch_id, "pod_addresses": self.pod_addresses, "pod_index": self.pod_index}
-        return pb.ShardModel(info=self.info, files=self.files, **pod)
+        return pb.ShardModel(info=self.info, files=self.files, keeps_salts_apart=self.keeps_salts_apart, **pod)
 
     async def Generate(self, request_iterator, context):
         await self._require_serving(context)
@@ -190,7 +191,7 @@ class FakeShard(ShardServiceServicer):
         if not self.pool_pages:
             return self.cached_tokens
         tokens = list(request.prompt_ids)
-        lease = self._pool.lease(tokens, len(tokens) - 1, -(-len(tokens) // PAGE_SIZE), spare_pages=0)
+        lease = self._pool.lease(tokens, len(tokens) - 1, -(-len(tokens) // PAGE_SIZE), 0, request.cache_salt)
         cached_tokens = len(lease.nodes) * PAGE_SIZE
         self._pool.publish(lease, tokens, len(tokens))
         self._pool.release(lease)

@@ -81,7 +81,7 @@ class GenerateRequest(_message.Message):
     stop_in_reasoning: _builtins.bool
     """False looks for `sampling.stop` in the answer alone. By default as the router's --stop-in-reasoning, which is true."""
     cache_salt: _builtins.str
-    """Requests share cached prefixes only if this is the same in both. Up to 1,024 bytes; empty for none."""
+    """Requests share cached prefixes only if this is the same in both. Empty for none."""
     continuous_usage: _builtins.bool
     """Set `usage`, as it stands so far, in every response."""
     @_builtins.property

@@ -70,7 +70,7 @@ class ShardRequest(_message.Message):
     request_id: _builtins.str
     """The public id of the request, for logs."""
     cache_salt: _builtins.str
-    """The request reads only pages that were cached under the same salt. Empty for none."""
+    """The request reads only pages that were cached under the same salt. Up to 256 characters; empty for none."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt; never empty."""
@@ -295,7 +295,7 @@ Global___ShardMessage: _TypeAlias = ShardMessage  # noqa: Y015
 
 @_typing.final
 class CacheReport(_message.Message):
-    """Prefixes, each named by the hash that `shoal.blocks.block_hashes` gives its last block."""
+    """Prefixes, each named by the hash that `shoal.blocks.block_hashes` gives its last block, under its salt."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -469,10 +469,13 @@ class ShardModel(_message.Message):
     POD_ADDRESSES_FIELD_NUMBER: _builtins.int
     POD_INDEX_FIELD_NUMBER: _builtins.int
     LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    KEEPS_SALTS_APART_FIELD_NUMBER: _builtins.int
     pod_index: _builtins.int
     """This shard's place in `pod_addresses`."""
     launch_id: _builtins.str
     """Shared by the shards of a pod, and new each time that their ranks are started."""
+    keeps_salts_apart: _builtins.bool
+    """It reads `ShardRequest.cache_salt`. A shard that does not say so is sent no request that has one."""
     @_builtins.property
     def info(self) -> _common_pb2.ModelInfo:
         """The model and its limits."""
@@ -495,10 +498,11 @@ class ShardModel(_message.Message):
         pod_addresses: _abc.Iterable[_builtins.str] | None = ...,
         pod_index: _builtins.int = ...,
         launch_id: _builtins.str = ...,
+        keeps_salts_apart: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "info", b"info", "launch_id", b"launch_id", "pod_addresses", b"pod_addresses", "pod_index", b"pod_index"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "info", b"info", "keeps_salts_apart", b"keeps_salts_apart", "launch_id", b"launch_id", "pod_addresses", b"pod_addresses", "pod_index", b"pod_index"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

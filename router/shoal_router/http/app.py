@@ -122,6 +122,7 @@ class _Routes:
         events = web.StreamResponse(headers=_EVENT_HEADERS)
         last_event = b""
         asked = body.to_request()
+        asked.cache_salt = body.cache_salt or ""
         reply = reply_type(self._router.fleet.model, request_id, asked, body)
         try:
             async with self._router.generate(asked, request_id) as responses:
@@ -129,7 +130,7 @@ class _Routes:
                     return web.json_response(reply.whole(await _merge(responses)))
                 await _stream(request, events, reply, responses)
         except InvalidRequest as error:
-            raise InvalidRequest(body.spelling(error.field), error.problem) from None
+            raise error.at(body.spelling(error.field)) from None
         except ConnectionError:  # The client has left.
             return events
         except Exception as error:
@@ -186,10 +187,10 @@ async def _error_bodies(request: web.Request, handler: Handler) -> web.StreamRes
 
 def _describe(error: Exception) -> tuple[int, Json]:
     """The status and the body for a failure."""
-    param = None
+    param = code = None
     match error:
         case InvalidRequest():
-            status, message, param = 400, str(error), error.field
+            status, message, param, code = 400, str(error), error.field, error.code
         case ShoalError():
             status, message = _HTTP_STATUS.get(error.code, 500), error.message
         case web.HTTPException():
@@ -200,6 +201,5 @@ def _describe(error: Exception) -> tuple[int, Json]:
             logger.error("An HTTP request failed", exc_info=error)
             status, message = 500, "The router failed on this request; its log has the cause"
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    return status, {
-        "error": {"message": message, "type": kind, "param": param, "code": HTTPStatus(status).name.lower()}
-    }
+    code = code or HTTPStatus(status).name.lower()
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -110,6 +110,7 @@ class Options(JsonObject):
 
 class Body(JsonObject):
     stream: bool | None = None
+    cache_salt: str | None = None
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

@@ -9,15 +9,18 @@ from dataclasses import dataclass, field
 
 from shoal_shard.memory.journal import CacheJournal
 
+# A page's tokens. A first page's begin with the salt, if there is one, and all later pages are found through it.
+_Key = tuple[int | str, ...]
+
 
 @dataclass(eq=False, slots=True)
 class _Node:
     """One full page, which follows the pages of its ancestors."""
 
     page: int
-    key: tuple[int, ...]
-    siblings: dict[tuple[int, ...], "_Node"]
-    children: dict[tuple[int, ...], "_Node"]
+    key: _Key
+    siblings: dict[_Key, "_Node"]
+    children: dict[_Key, "_Node"]
     users: int
 
 
@@ -27,6 +30,7 @@ class Lease:
 
     pages: list[int] = field(default_factory=list)
     nodes: list[_Node] = field(default_factory=list)
+    salt: str = ""
 
 
 class PagePool:
@@ -37,7 +41,7 @@ class PagePool:
         self.page_size = page_size
         self._caching = caching
         self._free = list(range(pages, 0, -1))  # Page 0 is the padding's.
-        self._roots: dict[tuple[int, ...], _Node] = {}
+        self._roots: dict[_Key, _Node] = {}
         # Nodes without users, least recently used first. Whoever uses a node uses its ancestors and lets go of them
         # last, so the first entry is always a leaf.
         self._unused: OrderedDict[_Node, None] = OrderedDict()
@@ -51,11 +55,13 @@ class PagePool:
     def cached_pages(self) -> int:
         return len(self._unused)
 
-    def lease(self, tokens: list[int], reusable_tokens: int, pages: int, spare_pages: int) -> Lease | None:
+    def lease(
+        self, tokens: list[int], reusable_tokens: int, pages: int, spare_pages: int, salt: str = ""
+    ) -> Lease | None:
         """Takes `pages` pages, starting with the longest cached prefix, if that leaves `spare_pages` for others."""
         nodes: list[_Node] = []
-        children = self._roots
-        while len(nodes) < reusable_tokens // self.page_size and (node := children.get(self._key(tokens, len(nodes)))):
+        children, reusable_pages = self._roots, reusable_tokens // self.page_size
+        while len(nodes) < reusable_pages and (node := children.get(self._key(tokens, len(nodes), salt))):
             nodes.append(node)
             children = node.children
         shared = sum(node.users > 0 for node in nodes)
@@ -63,7 +69,7 @@ class PagePool:
             return None
         for node in nodes:
             self._use(node)
-        lease = Lease([node.page for node in nodes], nodes)
+        lease = Lease([node.page for node in nodes], nodes, salt)
         self.grow(lease, pages)
         return lease
 
@@ -82,11 +88,11 @@ class PagePool:
             return
         nodes = lease.nodes
         for index in range(len(nodes), min(computed, len(tokens) - self._lookahead) // self.page_size):
-            siblings, key = nodes[-1].children if nodes else self._roots, self._key(tokens, index)
+            siblings, key = nodes[-1].children if nodes else self._roots, self._key(tokens, index, lease.salt)
             own = _Node(lease.pages[index], key, siblings, {}, 1)
             node = siblings.setdefault(key, own)  # A tuple's hash is not cached, so the key is looked up only once.
             if node is own:
-                self.journal.add(node, nodes, tokens)
+                self.journal.add(node, nodes, tokens, lease.salt)
             else:
                 if not node.users:
                     # Keep one copy of the two, or a request that fills the pool by itself could not finish.
@@ -104,8 +110,9 @@ class PagePool:
             if not node.users:
                 self._unused[node] = None
 
-    def _key(self, tokens: list[int], index: int) -> tuple[int, ...]:
-        return tuple(tokens[index * self.page_size : (index + 1) * self.page_size + self._lookahead])
+    def _key(self, tokens: list[int], index: int, salt: str) -> _Key:
+        own = tokens[index * self.page_size : (index + 1) * self.page_size + self._lookahead]
+        return (salt, *own) if salt and not index else tuple(own)
 
     def _use(self, node: _Node) -> None:
         self._unused.pop(node, None)

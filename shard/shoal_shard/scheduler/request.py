@@ -22,6 +22,7 @@ class Request:
     unscored: range  # positions whose prediction of the next prompt token is still to be scored
     # While it has fewer tokens than this, a new one that is no stop token needs nothing but passing on.
     routine_length: int
+    cache_salt: str
 
     constraint: Constraint | None = None
     started: bool = False
@@ -48,4 +49,5 @@ class Request:
             logprobs=sampling.logprobs,
             unscored=range(prompt_length - 1 if sampling.prompt_logprobs else 0),
             routine_length=0 if sampling.grammar or sampling.logprobs else max_length - 1,
+            cache_salt=message.cache_salt,
         )

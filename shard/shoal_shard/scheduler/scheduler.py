@@ -117,7 +117,7 @@ class Scheduler:
         reusable = request.unscored.start if request.unscored else len(request.tokens) - 1
         # A spare page for each running request keeps a newcomer from being preempted straight away.
         pages = self._capacity.pages_for(len(request.tokens))
-        lease = self.pool.lease(request.tokens, reusable, pages, spare_pages=len(self.running))
+        lease = self.pool.lease(request.tokens, reusable, pages, spare_pages=len(self.running), salt=request.cache_salt)
         if lease is None:
             return None
         del self.queue[request]

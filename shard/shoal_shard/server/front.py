@@ -128,6 +128,7 @@ class Front(shard_pb2_grpc.ShardServiceServicer):
 
     async def GetModel(self, request: shard_pb2.GetModelRequest, context: _Context) -> ShardModel:
         await self._serving_leader(context)
+        self.model.keeps_salts_apart = True
         return self.model
 
     async def GetStatus(self, request: shard_pb2.GetShardStatusRequest, context: _Context) -> ShardStatus:

@@ -178,6 +178,23 @@ def test_random_arrivals_cancels_and_preemptions_never_leak_or_wrongly_share_a_p
             assert len(answer.prompt_scores) == (len(message.prompt_ids) - 1) * message.sampling.prompt_logprobs
 
 
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_pages_are_shared_within_a_salt_and_never_across_salts(page_size):
+    shard, prompt = Shard(pages=256 // page_size, page_size=page_size), list(range(17))
+
+    def cached_tokens(salt, prompt):
+        message = request(prompt, 9)
+        message.cache_salt = salt
+        answer = shard.submit(message)
+        shard.settle()
+        assert answer.tokens == expected(message)
+        return answer.cached_tokens
+
+    assert [cached_tokens(salt, prompt) for salt in ("a", "b", "")] == [0, 0, 0]
+    longer = prompt + expected(request(prompt, 8))  # Pages that are filled while decoding have the salt too.
+    assert [cached_tokens(salt, longer) for salt in ("c", "a", "b", "")] == [0, 24, 24, 24]
+
+
 def test_a_step_mixes_decodes_with_a_chunk_of_a_long_prompt():
     shard = Shard(chunk=8)
     shard.submit(request([1, 2], 20))
