@@ -32,7 +32,10 @@ CMD ["shard", "--host", "0.0.0.0"]
 
 # The devel images have nvcc, which FlashInfer compiles with.
 FROM nvidia/cuda:12.6.3-devel-ubuntu24.04 AS cuda-12
-ENV TORCH_BUILD=cu126
+# The base image turns away most drivers before 560, and gives the rest its own copy of 560's library, which fails on
+# GeForce cards. Everything here runs on the host's library from any driver for CUDA 12.
+ENV TORCH_BUILD=cu126 NVIDIA_REQUIRE_CUDA="cuda>=12.0"
+RUN rm -rf /usr/local/cuda/compat
 
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS cuda-13
 ENV TORCH_BUILD=cu130
