@@ -7,13 +7,14 @@ import socket
 import sys
 
 from shoal.logs import LogSettings, configure_logging
+from shoal_shard.crashes import dump_stack_on_crash
 from shoal_shard.engine.reporter import Reporter
 from shoal_shard.imports import uncollected
 from shoal_shard.link import RankLink
 
 
 def main(logs: LogSettings, rank: int, link_fd: int, crash_fd: int) -> None:
-    faulthandler.enable(crash_fd, all_threads=False)
+    dump_stack_on_crash(crash_fd)
     faulthandler.register(signal.SIGUSR1, crash_fd, all_threads=True)
     configure_logging(f"rank {rank}", logs)
     os.set_inheritable(link_fd, False)

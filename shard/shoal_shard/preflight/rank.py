@@ -1,12 +1,9 @@
 """The checks that a rank runs on its device and with its peers."""
 
 import os
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 import torch
 
@@ -15,6 +12,7 @@ from shoal_shard.parallel.group import Group
 from shoal_shard.parallel.world import World, join_world
 from shoal_shard.preflight.devices import AllReduce, Card, check_all_reduce, check_card, nccl_transports
 from shoal_shard.preflight.findings import Finding
+from shoal_shard.preflight.nccl_log import read_own_log
 from shoal_shard.settings import EngineSettings
 
 _ELEMENTS = 2**20
@@ -35,30 +33,14 @@ def join_and_check(
     """Joins the other ranks, and proves the link to them."""
     if settings.disable_p2p:
         os.environ["NCCL_P2P_DISABLE"] = "1"
-    with _nccl_log(wanted=device.type == "cuda") as nccl_log:
-        world = join_world(settings, rank, device, launch)
-        group = world.layout.pod
-        if group.size == 1:
-            return world, []
-        duration_s, wrong_elements = time_all_reduce(group, device)
-        transports = nccl_transports(nccl_log.read()) if device.type == "cuda" else ("gloo",)
+    world = join_world(settings, rank, device, launch)
+    group = world.layout.pod
+    if group.size == 1:
+        return world, []
+    duration_s, wrong_elements = time_all_reduce(group, device)
+    transports = nccl_transports(read_own_log()) if device.type == "cuda" else ("gloo",)
     result = AllReduce(group.size, 4 * _ELEMENTS, duration_s, wrong_elements, transports)
     return world, [check_all_reduce(result, nodes=settings.nnodes, infiniband=_active_infiniband())]
-
-
-@contextmanager
-def _nccl_log(*, wanted: bool) -> Iterator[IO[str]]:
-    """NCCL tells which transport it chose only in its log. A log that the user has asked for is left alone."""
-    taken = "NCCL_DEBUG_FILE" in os.environ or os.environ.get("NCCL_DEBUG", "VERSION").upper() != "VERSION"
-    with tempfile.TemporaryFile("w+", errors="replace") as file:  # It has no name, so nothing is left behind.
-        ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": f"/proc/self/fd/{file.fileno()}"}
-        variables = ours if wanted and not taken else {}
-        os.environ |= variables
-        try:
-            yield file
-        finally:
-            for name in variables:  # NCCL has the file open by now, and the descriptor's number will be reused.
-                del os.environ[name]
 
 
 def time_all_reduce(group: Group, device: torch.device) -> tuple[float, int]:

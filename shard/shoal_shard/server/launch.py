@@ -203,7 +203,15 @@ class Launch:
         if settings.dp > 1:
             shard = f"replica {self._replica}" if settings.replicas > 1 else f"shard {rank // settings.shard_ranks}"
         process = self._processes.get(rank)
-        return verdict.describe(shard, await process.current_stack() if process and verdict.stuck else "")
+        report = verdict.describe(shard, await process.current_stack() if process and verdict.stuck else "")
+        # The rank that NCCL warns on need not be the one that fails first.
+        warnings = [
+            f"  rank {number}: {warning}"
+            for number, each in self._processes.items()
+            for warning in each.nccl_log.latest_warnings
+        ]
+        heading = f"NCCL's latest warnings on node {settings.node_rank}:"
+        return "\n".join([report, heading, *warnings]) if warnings else report
 
     async def _drain(self, now: float) -> None:
         if self._drain_deadline is None:

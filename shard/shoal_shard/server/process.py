@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -16,7 +17,10 @@ from shoal.v1.common_pb2 import Phase, RankStatus
 from shoal.v1.launch_pb2 import Death, RankCommand, RankEvent, RankReport
 from shoal_shard.link import frame, read_event
 from shoal_shard.parallel.pod import SECRET_VARIABLE
+from shoal_shard.preflight.nccl_log import NcclLog
 from shoal_shard.server.child import Child, describe_exit
+
+log = logging.getLogger(__name__)
 
 _NATIVE_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
@@ -32,13 +36,14 @@ class RankProcess:
         logs = logs or LogSettings()
         self._socket, theirs = socket.socketpair()
         self._crash_file = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
+        self.nccl_log = NcclLog()
         self._oom_kills = _oom_kills()
         with theirs:
             fds = [theirs.fileno(), self._crash_file.fileno()]
             arguments = [logs.log_level, logs.log_format, *map(str, (rank, *fds))]
             spins = {} if os.environ.keys() & {*_SPINS, "OMP_WAIT_POLICY"} else _SPINS
-            env = spins | {SECRET_VARIABLE: secret or ""}
-            self.child = Child("shoal_shard.engine.rank", arguments, fds + inherited_fds, env)
+            env = spins | self.nccl_log.variables | {SECRET_VARIABLE: secret or ""}
+            self.child = Child("shoal_shard.engine.rank", arguments, [*fds, self.nccl_log.fd, *inherited_fds], env)
         status = RankStatus(rank=rank, host=socket.gethostname(), pid=self.child.process.pid)
         status.phases.append(Phase(name="starting"))
         self.report = RankReport(status=status)
@@ -64,6 +69,8 @@ class RankProcess:
 
     def look(self) -> bool:
         """Checks what a rank cannot say itself, and returns whether that has changed its report."""
+        for warning in self.nccl_log.new_warnings():
+            log.warning("NCCL warns on rank %d: %s", self.report.status.rank, warning)
         if self.child.process.poll() is not None:
             self.child.kill()  # A process that it forked would hold its link open.
         elif not self.report.stopped:
@@ -83,6 +90,7 @@ class RankProcess:
         await asyncio.to_thread(self.child.reap, 10)
         self._writer.close()
         self._crash_file.close()
+        self.nccl_log.close()
 
     def _dumped_stack(self) -> str:
         dump = os.pread(self._crash_file.fileno(), 2**16, 0).decode(errors="replace")

@@ -1,7 +1,5 @@
 import logging
-import os
 from dataclasses import replace
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -160,17 +158,6 @@ def test_sockets_are_a_warning_only_between_nodes_with_infiniband():
     assert check_all_reduce(result, nodes=2, infiniband=[]).level == "ok"
     assert check_all_reduce(result, nodes=1, infiniband=["mlx5_0"]).level == "ok"
     assert check_all_reduce(replace(result, transports=("NET/IB",)), nodes=2, infiniband=["mlx5_0"]).level == "ok"
-
-
-def test_nccls_log_is_borrowed_only_if_the_user_has_none(monkeypatch):
-    monkeypatch.delenv("NCCL_DEBUG_FILE", raising=False)
-    monkeypatch.setenv("NCCL_DEBUG", "VERSION")
-    with rank._nccl_log(wanted=True) as log:
-        Path(os.environ["NCCL_DEBUG_FILE"]).write_text("0[0] -> 1[1] via SHM/direct/direct")
-        assert nccl_transports(log.read()) == ("SHM",)
-    monkeypatch.setenv("NCCL_DEBUG", "INFO")
-    with rank._nccl_log(wanted=True):
-        assert "NCCL_DEBUG_FILE" not in os.environ
 
 
 def test_a_folder_for_traces_is_made_or_the_launch_is_refused(tmp_path):
