@@ -3,7 +3,6 @@
 from itertools import pairwise
 from pathlib import Path
 
-import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
