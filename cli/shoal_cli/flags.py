@@ -100,14 +100,17 @@ class Flags:
 
     def _add(self, setting: _Setting) -> None:
         text = setting.help.rstrip(".") + "."
-        if setting.default not in (dataclasses.MISSING, None, (), "") and setting.kind is not bool:
-            text += f" Default: {setting.default}."
         choices = "|".join(get_args(setting.kind)) if get_origin(setting.kind) is Literal else None
+        nargs: int | str | None = 0 if setting.kind is bool else "+" if setting.many else None
+        if setting.default is True:  # Only a value can turn it off.
+            text, choices, nargs = f"{text} Default: true.", "true|false", "?"
+        elif setting.default not in (dataclasses.MISSING, None, (), "") and setting.kind is not bool:
+            text += f" Default: {setting.default}."
         self._parser.add_argument(
             setting.flag,
             *setting.aliases,
             action=_Collect,
-            nargs=0 if setting.kind is bool else "+" if setting.many else None,
+            nargs=nargs,
             default=argparse.SUPPRESS,
             metavar=choices or {int: "N", float: "X"}.get(setting.kind, "TEXT"),
             help=text.replace("%", "%%"),

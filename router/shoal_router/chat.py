@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from shoal.limits import InvalidRequest
 from shoal.v1 import inference_pb2 as pb
 from shoal_router.model import ServedModel
-from shoal_router.text.answer import Calls, Markup, reasoning_after
+from shoal_router.text.markup import Calls, Markup, reasoning_after
 from shoal_router.text.tool_formats import HERMES, ToolFormat
 
 MAX_TOOLS = 512

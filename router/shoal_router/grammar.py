@@ -11,13 +11,18 @@ from shoal.v1.inference_pb2 import GenerateRequest, OutputFormat
 from shoal_router.chat import json_object, must_call
 from shoal_router.model import ServedModel
 from shoal_router.schema import json_rule
-from shoal_router.text.answer import END_THINK, THINK, Calls, Markup
+from shoal_router.text.markup import END_THINK, THINK, Calls, Markup
 from shoal_router.text.tokenizer import Tokenizer
 
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
 def is_constrained(request: GenerateRequest) -> bool:
+    return has_format(request)
+
+
+def has_format(request: GenerateRequest) -> bool:
+    """Whether the whole answer is held, with no room for free text."""
     return must_call(request) or request.format.WhichOneof("kind") is not None
 
 

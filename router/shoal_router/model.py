@@ -11,8 +11,8 @@ from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.inference_pb2 import Sampling
 from shoal.v1.shard_pb2 import ShardModel
 from shoal_router.settings import RouterSettings
-from shoal_router.text.answer import END_THINK, THINK
 from shoal_router.text.loader import TokenizerError, TokenizerLoader
+from shoal_router.text.markup import END_THINK, THINK
 from shoal_router.text.tokenizer import Tokenizer
 from shoal_router.text.tool_formats import ToolFormat, choose_format
 
@@ -28,10 +28,11 @@ class ServedModel:
     why_no_tokenizer: str = ""
     tool_format: ToolFormat | None = None
     reasons: bool = False
+    stop_in_reasoning: bool = True
 
     @classmethod
     async def load(
-        cls, offer: ShardModel, loader: TokenizerLoader, settings: RouterSettings, chat_template: str | None
+        cls, offer: ShardModel, loader: TokenizerLoader, settings: RouterSettings, chat_template: dict[str, str] | None
     ) -> Self:
         info = ModelInfo()
         info.CopyFrom(offer.info)  # A reference would keep the whole offer in memory.
@@ -44,7 +45,8 @@ class ServedModel:
         source = tokenizer.tool_template.source if tokenizer.tool_template else ""
         parser = settings.reasoning_parser
         reasons = THINK in source or END_THINK in source if parser == "auto" else parser != "none"
-        return cls(*known, tokenizer, tool_format=choose_format(settings.tool_call_parser, source), reasons=reasons)
+        form = choose_format(settings.tool_call_parser, source)
+        return cls(*known, tokenizer, tool_format=form, reasons=reasons, stop_in_reasoning=settings.stop_in_reasoning)
 
     def tokenizer_for(self, field: str) -> Tokenizer:
         """The tokenizer, or a refusal of the field that needs it."""

@@ -22,9 +22,9 @@ from shoal.limits import (
 from shoal.v1.inference_pb2 import GenerateRequest, Prompt, Sampling, TokenizeRequest
 from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
 from shoal_router.chat import must_call, render
-from shoal_router.grammar import build_grammar, is_constrained
+from shoal_router.grammar import build_grammar, has_format, is_constrained
 from shoal_router.model import ServedModel
-from shoal_router.text.answer import Markup
+from shoal_router.text.markup import Markup
 
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_MESSAGES = 8192
@@ -101,7 +101,8 @@ def _prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> l
     total_bytes = 0
     for source, prompt_ids in prompts:
         sampling = _fill_sampling(request.sampling, model, len(prompt_ids))
-        if stop and not grammar:  # A special token has no text to match, so its spelling stands for its id.
+        # A special token has no text to match, so its spelling stands for its id.
+        if stop and markup.stop_in_reasoning and not has_format(request):
             special_ids = set(model.tokenizer_for("stop").special_ids(stop))
             sampling.stop_token_ids.extend(special_ids.difference(sampling.stop_token_ids))
         sampling.grammar = grammar

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Literal
 
 from shoal.security import Tls, check_secret
@@ -34,11 +33,12 @@ class RouterSettings:
     shard_timeout: Annotated[float, "Seconds of silence after which a shard's streams move to another"] = 5.0
     failover_timeout: Annotated[float, "Seconds that a stream waits for a shard when none is left"] = 120.0
     max_shard_deaths: Annotated[int, "A request that has been on this many dying shards is failed"] = 3
-    chat_template: Annotated[str | None, "A Jinja file, or a template itself, to use in place of the model's"] = None
+    chat_template: Annotated[str | None, "A template, or a Jinja or JSON file of one, in place of the model's"] = None
     tool_call_parser: Annotated[
         str, "The format of tool calls: auto, hermes, llama3, mistral, deepseekv3, deepseekv31"
     ] = "auto"
     reasoning_parser: Annotated[str, "Whether to split <think> text off: auto (by the template), think, none"] = "auto"
+    stop_in_reasoning: Annotated[bool, "Whether stop strings apply to the reasoning too, unless a request says"] = True
     api_key: Annotated[str | None, "The secret that clients need for all but health"] = field(default=None, repr=False)
     tls_cert: Annotated[str | None, "A PEM certificate; with it, HTTP and gRPC use TLS"] = None
     tls_key: Annotated[str | None, "The PEM key of --tls-cert"] = None
@@ -78,19 +78,18 @@ class RouterSettings:
         if self.tls:
             self.tls.check("--tls-cert", "--tls-key", "--tls-client-ca")
 
-    def read_chat_template(self) -> str | None:
+    def read_chat_template(self) -> dict[str, str] | None:
+        """The source of each template that --chat-template gives, by name."""
         if self.chat_template is None:
             return None
-        from shoal_router.text.chat_template import ChatTemplate  # Every command imports this module; few need Jinja.
+        # Every command imports this module, and few need Jinja.
+        from shoal_router.text.template_files import read_templates
 
-        source = self.chat_template
         try:
-            if "{{" not in source and "{%" not in source:
-                source = Path(source).expanduser().read_text("utf-8-sig")
-            ChatTemplate(source, {}).check()
+            return read_templates(self.chat_template)
         except (OSError, ValueError, RuntimeError) as error:
-            raise ValueError(f"--chat-template must be a Jinja template, or a UTF-8 file of one: {error}") from None
-        return source
+            wanted = "a Jinja template, or a UTF-8 file (Jinja or JSON) or a model's folder that holds one"
+            raise ValueError(f"--chat-template must be {wanted}: {error}") from None
 
     @property
     def tls(self) -> Tls | None:

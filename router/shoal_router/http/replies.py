@@ -77,6 +77,7 @@ class OpenAiReply(Reply):
         if response.finish_reason:
             self._count(response)
             has_called = index in self._calling and response.finish_reason == FINISH_REASON_STOP
+            has_called &= not response.unfinished_call
             reason = "tool_calls" if has_called else FINISH_REASONS[response.finish_reason]
         choice["finish_reason"] = reason
         return choice

@@ -9,46 +9,14 @@ import re
 import secrets
 import string
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from shoal.v1.inference_pb2 import GenerateResponse
-from shoal_router.text.tool_formats import ToolFormat
+from shoal_router.text.markup import END_THINK, THINK, Calls, Markup
 
-THINK, END_THINK = "<think>", "</think>"
 CALL_ID_LENGTH = 9  # The only length that every family's templates take back.
 
-Reasoning: TypeAlias = Literal["no", "maybe", "begun"]
 _State: TypeAlias = Callable[[], "_State | None"]
-
-
-@dataclass(frozen=True)
-class Calls:
-    """The calls that an answer may hold."""
-
-    format: ToolFormat
-    names: tuple[str, ...]
-    head: re.Pattern[str]
-    only_one: bool
-
-
-@dataclass(frozen=True)
-class Markup:
-    """What to look for in an answer."""
-
-    reasoning: Reasoning
-    calls: Calls | None
-    separate_reasoning: bool = True
-
-    @property
-    def tags(self) -> tuple[str, ...]:
-        return (() if self.reasoning == "no" else (THINK, END_THINK)) + (self.calls.format.tags if self.calls else ())
-
-
-def reasoning_after(prompt: str) -> Reasoning:
-    """Templates open the tag to make a model reason, and close it to keep it from doing so."""
-    end = prompt.rstrip()
-    return "begun" if end.endswith(THINK) else "no" if end.endswith(END_THINK) else "maybe"
 
 
 class AnswerParser:

@@ -44,8 +44,10 @@ class TokenizerLoader:
             )
         return self._process
 
-    async def load(self, files: Mapping[str, bytes], model_path: str, chat_template: str | None = None) -> Tokenizer:
-        """Takes the files by name, and a template to use in place of theirs. Raises TokenizerError or ShoalError."""
+    async def load(
+        self, files: Mapping[str, bytes], model_path: str, templates: Mapping[str, str] | None = None
+    ) -> Tokenizer:
+        """Takes the files by name, and templates to use in place of theirs. Raises TokenizerError or ShoalError."""
         # transformers corrects some tokenizers by their hub name, so the folder is given that name.
         folder = model_path if _HUB_NAME.fullmatch(model_path) else "model"
         try:
@@ -56,7 +58,7 @@ class TokenizerLoader:
                 resolved = await self._resolve(scratch, folder)
         finally:
             await self.close()
-        override = {"chat_templates": {"default": chat_template}} if chat_template else {}
+        override = {"chat_templates": templates} if templates else {}
         return await asyncio.to_thread(lambda: Tokenizer(**json.loads(resolved) | override))
 
     async def close(self) -> None:
