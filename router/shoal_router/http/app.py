@@ -122,7 +122,6 @@ class _Routes:
         events = web.StreamResponse(headers=_EVENT_HEADERS)
         last_event = b""
         asked = body.to_request()
-        asked.cache_salt = body.cache_salt or ""
         reply = reply_type(self._router.fleet.model, request_id, asked, body)
         try:
             async with self._router.generate(asked, request_id) as responses:

@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -10,6 +10,7 @@ from shoal.limits import InvalidRequest
 from shoal.options import batch, output_format
 from shoal.v1.inference_pb2 import GenerateRequest, OutputFormat, Sampling
 from shoal_router.chat import Json
+from shoal_router.http.unsupported import ANYWHERE, IN_OPTIONS, Neutral
 from shoal_router.request import MAX_CHOICES, only_one
 
 
@@ -31,49 +32,44 @@ Schema = Json | str
 _MOST_MARKS = {"{": 2**16, ",": 2**20}
 
 _SAME_IN_SAMPLING = {
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("logit_bias", "stop_token_ids", "ignore_eos"),
+    *("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty"),
+    *("logit_bias", "stop_token_ids", "ignore_eos", "seed"),
 }
-
-# Fields of OpenAI, vLLM and SGLang that would change the output, each with the values at which it would not.
-# Null, "", [] and {} never do. A body that supports one declares it. Any other unknown field is taken to be harmless.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("length_penalty", "typical_p"), (1,)),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "spaces_between_special_tokens"), (True,)),
-    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message", "return_hidden_states"), (False,)),
-    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "return_tokens_as_token_ids"), (False,)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("tools", "functions", "suffix", "audio", "web_search_options"), ()),
-    **dict.fromkeys(
-        ("guided_grammar", "guided_whitespace_pattern", "grammar", "structural_tag", "whitespace_pattern"), ()
-    ),
-    **dict.fromkeys(("ebnf", "stop_regex", "bad_words", "allowed_token_ids"), ()),
-    **dict.fromkeys(("chat_template", "chat_template_kwargs", "documents", "reasoning_effort", "lora_path"), ()),
-    **dict.fromkeys(("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens", "custom_logit_processor"), ()),
-    **dict.fromkeys(("logits_processors", "token_ids_logprob", "session_params", "input_embeds"), ()),
-    **dict.fromkeys(("image_data", "audio_data", "video_data"), ()),
-    **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
-    **dict.fromkeys(("thinking_token_budget", "enable_thinking", "reasoning", "logprob_token_ids"), ()),
-    **dict.fromkeys(("max_tokens", "max_new_tokens", "response_format", "sampling_seed"), ()),
-    **dict.fromkeys(("include_reasoning", "stream_reasoning"), (True,)),
-    "return_token_ids": (False,),
-    "verbosity": ("medium",),
-    "modalities": (["text"],),
-}
+_EMPTY: tuple[object, ...] = None, "", [], {}
 
 
 class JsonObject(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+    unsupported: ClassVar[Neutral] = ANYWHERE
 
     def refuse_unsupported(self, path: str = "") -> None:
         for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value not in (None, "", [], {}, *_UNSUPPORTED[name]):
-                allowed = "".join(f" or set it to {json.dumps(neutral)}" for neutral in _UNSUPPORTED[name])
+            if name in self.unsupported and value not in (*_EMPTY, *self.unsupported[name]):
+                allowed = "".join(f" or set it to {json.dumps(neutral)}" for neutral in self.unsupported[name])
                 raise InvalidRequest(path + name, f"is not supported; leave it out{allowed}")
+
+
+def refuse_misplaced(fields: object, path: str, home: JsonObject, where: str) -> None:
+    """Refuses the options among `fields` that `home`, which is where they are read, does not repeat."""
+    for name, value in fields.items() if isinstance(fields, dict) else ():
+        if name in type(home).model_fields:
+            harmless: tuple[object, ...] | None = (getattr(home, name),)
+        else:
+            harmless = home.unsupported.get(name)
+        if harmless is not None and value not in (*_EMPTY, *harmless):
+            raise InvalidRequest(path + name, f"is not read there; put it {where}")
 
 
 class Options(JsonObject):
     """The fields that OpenAI's bodies have at the top, and SGLang's in `sampling_params`."""
+
+    unsupported = IN_OPTIONS
+    # The names that servers have for a field of `Sampling`. The first that is given counts.
+    synonyms: ClassVar[dict[str, tuple[str, ...]]] = {
+        "min_new_tokens": ("min_tokens", "min_new_tokens"),
+        "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
+        "stop": ("stop", "stop_sequences"),
+    }
 
     n: Count | None = None
     json_schema: Schema | None = None
@@ -83,21 +79,30 @@ class Options(JsonObject):
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[Int32, float] | None = None
     seed: Seed | None = None
     stop: str | Array[str] | None = None
+    stop_sequences: str | Array[str] | None = None
     stop_token_ids: Array[Int32] | None = None
     ignore_eos: bool | None = None
+    min_tokens: Count | None = None
+    min_new_tokens: Count | None = None
 
-    def sampling(self, seed: int | None, **fields: Any) -> Sampling:
-        return Sampling(
-            seed=seed if seed is None or seed < 2**63 else seed - 2**64,
-            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
-            **self.model_dump(include=_SAME_IN_SAMPLING),
-            **fields,
-        )
+    def name_of(self, field: str) -> str:
+        """The name under which a field of `Sampling` was given."""
+        names = self.synonyms.get(field, (field,))
+        return next((name for name in names if getattr(self, name, None) is not None), names[0])
+
+    def sampling(self, **fields: Any) -> Sampling:
+        given = {field: getattr(self, self.name_of(field)) for field in (*_SAME_IN_SAMPLING, *self.synonyms)}
+        if isinstance(given["stop"], str):
+            given["stop"] = [given["stop"]]
+        if (given["seed"] or 0) >= 2**63:
+            given["seed"] -= 2**64
+        return Sampling(**given, **fields)
 
     def formats(self) -> dict[str, tuple[str, Any]]:
         """For each field that can ask for a format: the kind of format, and the field's value."""
@@ -109,8 +114,15 @@ class Options(JsonObject):
 
 
 class Body(JsonObject):
+    unsupported = IN_OPTIONS
+
     stream: bool | None = None
     cache_salt: str | None = None
+    extra_key: str | None = None  # SGLang's second salt
+
+    @property
+    def salt(self) -> str:
+        return json.dumps([self.cache_salt or "", self.extra_key]) if self.extra_key else self.cache_salt or ""
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

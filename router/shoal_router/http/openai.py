@@ -3,16 +3,32 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, model_validator
+from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, model_validator
 
 from shoal.limits import InvalidRequest
 from shoal.options import tool_choice
 from shoal.v1 import inference_pb2 as pb
 from shoal_router.chat import Json
-from shoal_router.http.bodies import Array, Body, Count, Int32, JsonObject, Options, Schema, prompt_fields
+from shoal_router.http.bodies import (
+    Array,
+    Body,
+    Count,
+    Int32,
+    JsonObject,
+    Options,
+    Schema,
+    prompt_fields,
+    refuse_misplaced,
+)
+from shoal_router.http.unsupported import IN_A_MESSAGE, WRAPPERS
 from shoal_router.request import MAX_MESSAGES
 
 OPENAI_COMPLETION_MAX_TOKENS = 16
+
+
+def _none_if_negative(limit: int | None) -> int | None:
+    """That is how llama.cpp writes "no limit"."""
+    return None if limit is None or limit < 0 else limit
 
 
 class StreamOptions(JsonObject):
@@ -27,6 +43,13 @@ class NamedSchema(JsonObject):
 class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    value: Schema | None = Field(None, alias="schema")  # Where llama.cpp and others have it.
+
+    def kind_and_value(self) -> tuple[str, Any]:
+        schema = self.json_schema.value if self.json_schema else self.value
+        if self.type == "json_schema" and schema is None:
+            raise InvalidRequest("response_format.json_schema", 'is missing; give {"name": ..., "schema": ...}')
+        return ("json_object", True) if self.type == "json_object" and not schema else ("json_schema", schema)
 
 
 class StructuredOutputs(JsonObject):
@@ -39,10 +62,15 @@ class StructuredOutputs(JsonObject):
 class OpenAiBody(Body, Options):
     """What completions and chats have in common."""
 
+    synonyms = Options.synonyms | {
+        "max_new_tokens": ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
+    }
+
     stream_options: StreamOptions | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    min_tokens: Count | None = None
+    max_output_tokens: Count | None = None
+    n_predict: Annotated[Count | None, AfterValidator(_none_if_negative)] = None
     best_of: Count | None = None
     add_special_tokens: bool | None = None
     response_format: ResponseFormat | None = None
@@ -56,8 +84,9 @@ class OpenAiBody(Body, Options):
         return bool(self.stream_options and self.stream_options.include_usage)
 
     def spelling(self, field: str) -> str:
-        max_tokens = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        names = {"max_new_tokens": max_tokens, "min_new_tokens": "min_tokens", "token_ids": "prompt"}
+        names = {each: self.name_of(each) for each in self.synonyms} | {"token_ids": "prompt"}
+        if getattr(self, names["max_new_tokens"]) is None:
+            names["max_new_tokens"] = "max_tokens"
         names |= {kind: name for name, (kind, value) in self.formats().items() if value is not None}
         if field.startswith("tools["):
             return field.replace("].", "].function.")
@@ -69,12 +98,8 @@ class OpenAiBody(Body, Options):
             "guided_regex": ("regex", self.guided_regex),
             "guided_choice": ("choice", self.guided_choice),
         }
-        if (asked := self.response_format) and asked.type == "json_object":
-            formats["response_format"] = "json_object", True
-        elif asked and asked.type == "json_schema":
-            if asked.json_schema is None:
-                raise InvalidRequest("response_format.json_schema", 'is missing; give {"name": ..., "schema": ...}')
-            formats["response_format"] = "json_schema", asked.json_schema.value
+        if self.response_format and self.response_format.type != "text":
+            formats["response_format"] = self.response_format.kind_and_value()
         if structured := self.structured_outputs:
             structured.refuse_unsupported("structured_outputs.")
             formats["structured_outputs.json"] = "json_schema", structured.json_schema
@@ -83,13 +108,19 @@ class OpenAiBody(Body, Options):
             formats["structured_outputs.choice"] = "choice", structured.choice
         return formats
 
-    def _request(self, default_max_tokens: int | None, logprobs: Json, **fields: Any) -> pb.GenerateRequest:
+    def _request(self, logprobs: Json, **fields: Any) -> pb.GenerateRequest:
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of", "is not supported; leave it out or set it to n")
-        limits = self.max_completion_tokens, self.max_tokens, default_max_tokens
-        max_tokens = next((limit for limit in limits if limit is not None), None)
-        sampling = self.sampling(self.seed, max_new_tokens=max_tokens, min_new_tokens=self.min_tokens, **logprobs)
-        return pb.GenerateRequest(sampling=sampling, n=self.n, format=self.output_format(), **fields)
+        for wrapper in WRAPPERS:
+            refuse_misplaced((self.model_extra or {}).get(wrapper), f"{wrapper}.", self, "at the top of the body")
+        return pb.GenerateRequest(
+            sampling=self.sampling(**logprobs),
+            n=self.n,
+            format=self.output_format(),
+            cache_salt=self.salt,
+            continuous_usage=bool(self.stream and self.stream_options and self.stream_options.continuous_usage_stats),
+            **fields,
+        )
 
 
 class CompletionBody(OpenAiBody):
@@ -106,9 +137,11 @@ class CompletionBody(OpenAiBody):
             raise InvalidRequest("add_special_tokens", "cannot be false for a text prompt; send token ids")
         wanted = self.logprobs is not None and self.logprobs is not False
         logprobs = {"logprobs": wanted, "prompt_logprobs": wanted and self.echo, "top_logprobs": self.logprobs or 0}
-        # OpenAI's default must not contradict a minimum, which OpenAI does not have.
-        default_max_tokens = max(OPENAI_COMPLETION_MAX_TOKENS, self.min_tokens or 0)
-        return self._request(default_max_tokens, logprobs, echo=self.echo, **prompt_fields("prompt", self.prompt))
+        request = self._request(logprobs, echo=self.echo, **prompt_fields("prompt", self.prompt))
+        if not request.sampling.HasField("max_new_tokens"):
+            # OpenAI's default must not contradict a minimum, which OpenAI does not have.
+            request.sampling.max_new_tokens = max(OPENAI_COMPLETION_MAX_TOKENS, request.sampling.min_new_tokens)
+        return request
 
 
 class TextPart(JsonObject):
@@ -154,7 +187,7 @@ class DeclaredTool(Tool):
             name=function.name,
             description=function.description,
             parameters=None if function.parameters is None else json.dumps(function.parameters),
-            strict=bool(function.strict),
+            strict=bool(function.strict or whole.get("strict") is True),
             declaration=json.dumps(whole if self.type else {"type": "function"} | whole),
         )
 
@@ -164,6 +197,8 @@ def _without_nulls(fields: Json) -> Json:
 
 
 class Message(JsonObject):
+    unsupported = IN_A_MESSAGE
+
     role: str
     content: str | Array[TextPart] | None = None
     name: str | None = None
@@ -205,7 +240,6 @@ class ChatBody(OpenAiBody):
                 raise InvalidRequest(f"messages[{index}].content", "is missing; only an assistant's may be left out")
         choice = {"name": self.tool_choice.function.name} if isinstance(self.tool_choice, Tool) else self.tool_choice
         return self._request(
-            None,
             {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs},
             messages=[message.to_proto() for message in self.messages],
             tools=[each.to_proto() for each in self.tools or ()],

@@ -9,7 +9,7 @@ from pydantic import Field
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH
 from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse, TokenLogprob
 from shoal_router.chat import Json
-from shoal_router.http.bodies import Array, Body, Count, Int32, Options, Seed, prompt_fields
+from shoal_router.http.bodies import Array, Body, Count, Int32, Options, Seed, prompt_fields, refuse_misplaced
 from shoal_router.http.replies import Reply, finite
 from shoal_router.model import ServedModel
 from shoal_router.request import only_one
@@ -18,8 +18,9 @@ SGLANG_MAX_NEW_TOKENS = 128
 
 
 class SamplingParams(Options):
+    synonyms = Options.synonyms | {"max_new_tokens": ("max_new_tokens",), "seed": ("sampling_seed", "seed")}
+
     max_new_tokens: Count | None = SGLANG_MAX_NEW_TOKENS  # To SGLang, a null here is the rest of the context.
-    min_new_tokens: Count | None = None
     sampling_seed: Seed | None = None
 
 
@@ -41,17 +42,17 @@ class GenerateBody(Body):
         source = "text" if self.input_ids is None else "input_ids"
         if field.startswith("batch["):
             return field.replace("batch", source)
-        return (dict.fromkeys(("prompt", "token_ids", "batch"), source) | {"top_logprobs": "top_logprobs_num"}).get(
-            field, field
-        )
+        names = dict.fromkeys(("prompt", "token_ids", "batch"), source) | {"top_logprobs": "top_logprobs_num"}
+        options = self.sampling_params
+        if options and field in options.synonyms and options.name_of(field) in options.model_fields_set:
+            return options.name_of(field)
+        return names.get(field, field)
 
     def to_request(self) -> GenerateRequest:
         options = self.sampling_params or SamplingParams()
         options.refuse_unsupported("sampling_params.")
+        refuse_misplaced(self.model_extra, "", options, "in sampling_params")
         sampling = options.sampling(
-            options.seed if options.sampling_seed is None else options.sampling_seed,
-            max_new_tokens=options.max_new_tokens,
-            min_new_tokens=options.min_new_tokens,
             logprobs=self.return_logprob,
             prompt_logprobs=self.first_scored is not None,
             top_logprobs=self.top_logprobs_num if self.return_logprob else 0,
@@ -64,6 +65,7 @@ class GenerateBody(Body):
             n=options.n,
             format=options.output_format(),
             echo=True,
+            cache_salt=self.salt,
         )
 
 
