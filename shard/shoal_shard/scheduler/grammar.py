@@ -2,39 +2,65 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from functools import lru_cache
 
 import llguidance
 import numpy as np
+from llguidance import LLMatcher
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from shoal.grammars import MAX_GRAMMAR_BYTES, grammar_threads
 from shoal.limits import InvalidRequest
 from shoal.v1.common_pb2 import ModelInfo
+from shoal_shard.scheduler.escapes import Respelling
 
-_CACHED_GRAMMARS = 256
+_LIMITS = {  # by what llguidance says on reaching one
+    "too many expressions": "the lexer's work for one token",
+    "too many states": "the lexer's states",
+    "Too many items": "the parser's work for one token",
+    "Current row has": "the ways to read one text",
+}
 
 
 class Constraint:
     """Where one request stands in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, eos_ids: frozenset[int], respellings: Sequence[Respelling]) -> None:
         self.matcher = matcher
+        self.respellings = respellings
+        self._eos_ids = eos_ids
 
     def advance(self, token: int) -> str | None:
         """Returns what went wrong, if the grammar cannot go on."""
-        return None if self.matcher.consume_token(token) else _first_line(self.matcher.get_error())
+        # A failed matcher allows only the end of sequence, and then pretends to take it. If it was a draft's copy that
+        # failed, this one finds out by computing the same mask.
+        if token in self._eos_ids:
+            self.matcher.compute_bitmask()
+        for each in self._as_matched(token):
+            self.matcher.consume_token(each)
+        return _problem(self.matcher) if self.matcher.is_error() else None
 
-    def after_drafts(self, paths: Sequence[Sequence[int]], tokens: Sequence[int]) -> list[llguidance.LLMatcher | None]:
+    def after_drafts(self, paths: Sequence[Sequence[int]], tokens: Sequence[int]) -> list["Constraint | None"]:
         """The state at each node of a tree. None is a node that the grammar rules out, and that cannot be accepted."""
-        states: list[llguidance.LLMatcher | None] = [self.matcher]
+        states: list[Constraint | None] = [self]
         for path, token in zip(paths[1:], tokens[1:], strict=True):
             *_, parent, _ = (0, *(node for node in path if node >= 0))
             state = states[parent]
-            state = state.deep_copy() if state is not None and state.validate_tokens([token]) else None
-            states.append(state if state is not None and state.consume_token(token) else None)
+            states.append(state and state._after(token))
         return states
+
+    def _after(self, token: int) -> "Constraint | None":
+        matched = self._as_matched(token)
+        if self.matcher.validate_tokens(matched) < len(matched):
+            return None
+        after = Constraint(self.matcher.deep_copy(), self._eos_ids, self.respellings)
+        return after if all(map(after.matcher.consume_token, matched)) else None
+
+    def _as_matched(self, token: int) -> list[int]:
+        for respelling in self.respellings:
+            if token in respelling.stand_ins and respelling.applies(self.matcher):
+                return respelling.stand_ins[token]
+        return [token]
 
 
 class Grammars:
@@ -42,7 +68,6 @@ class Grammars:
         self._tokenizer_json = tokenizer_json
         self._model = model
         self._compilers = grammar_threads()
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._executor = llguidance.LLExecutor()
         self._tokenizer = self._compilers.submit(self._read_tokenizer)
         # Reading it holds the GIL for a second or so, which would freeze a shard that had begun to serve. If it
@@ -53,10 +78,13 @@ class Grammars:
         """The future raises InvalidRequest if the grammar is bad."""
         return self._compilers.submit(self._start, grammar, list(output_ids))
 
-    def masks(self, states: Sequence[llguidance.LLMatcher | None]) -> NDArray[np.int32]:
+    def masks(self, states: Sequence[Constraint | None]) -> NDArray[np.int32]:
         masks = allocate_token_bitmask(len(states), self._model.vocab_size)
         if live := [(state, index) for index, state in enumerate(states) if state is not None]:
-            fill_next_token_bitmask_par(self._executor, live, masks)
+            fill_next_token_bitmask_par(self._executor, [(state.matcher, index) for state, index in live], masks)
+        for state, index in live:
+            for respelling in state.respellings:
+                respelling.allow(state.matcher, masks[index])
         return masks
 
     def _read_tokenizer(self) -> llguidance.LLTokenizer:
@@ -69,20 +97,26 @@ class Grammars:
         except ValueError as error:
             raise InvalidRequest("grammar", f"cannot be used with this model's tokenizer: {error}") from None
 
-    def _compile(self, grammar: str) -> llguidance.LLMatcher:
-        return llguidance.LLMatcher(self._tokenizer.result(), grammar, log_level=0)
-
     def _start(self, grammar: str, output_ids: list[int]) -> Constraint:
         if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
             raise InvalidRequest("grammar", f"has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
-        matcher = self._compiled(grammar).deep_copy()
-        if matcher.consume_tokens(output_ids):
+        tokenizer = self._tokenizer.result()
+        # Compiling takes milliseconds, and a cached matcher would not do: its copies share one lexer, which grows with
+        # every text that any of them reads, and fails them all when it reaches a limit.
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        respellings = Respelling.all_for(tokenizer) if "%json" in grammar else ()
+        constraint = Constraint(matcher, frozenset(self._model.eos_token_ids), respellings)
+        if not any(map(constraint.advance, output_ids)):
             matcher.compute_bitmask()  # The first mask is the slow one, and finds a grammar that allows nothing.
         if matcher.is_error():
-            raise InvalidRequest("grammar", f"cannot be used: {_first_line(matcher.get_error())}")
-        return Constraint(matcher)
+            raise InvalidRequest("grammar", f"cannot be used: {_problem(matcher)}")
+        return constraint
 
 
-def _first_line(error: str) -> str:
-    """The rest is a dump of the parser's state."""
-    return error.partition("\n")[0][:500]
+def _problem(matcher: LLMatcher) -> str:
+    problem = matcher.get_error().partition("\n")[0][:500]  # The rest is a dump of the parser's state.
+    for sign, limit in _LIMITS.items():
+        if sign in problem:
+            advice = "Use smaller repeat counts, and alternatives that cannot match the same text"
+            return f"it is past llguidance's limit on {limit} ({problem}). {advice}"
+    return problem

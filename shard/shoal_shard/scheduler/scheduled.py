@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from llguidance import LLMatcher
 
 from shoal_shard.capacity import Capacity
 from shoal_shard.scheduler.batch import Batch, Trees
 from shoal_shard.scheduler.decoders import Decoders
+from shoal_shard.scheduler.grammar import Constraint
 from shoal_shard.scheduler.request import Request
 from shoal_shard.scheduler.rows import Ints, RowLayout, RowWrites, as_ints
 
@@ -24,9 +24,9 @@ class Scheduled:
     def draws_of(self, index: int) -> range:
         return _draws_of(index, self.decodes, self.width)
 
-    def grammar_states(self, trees: Trees) -> list[LLMatcher | None]:
+    def grammar_states(self, trees: Trees) -> list[Constraint | None]:
         """One for each of the batch's `masked_draws`. Call it once the step before has been committed."""
-        states: list[LLMatcher | None] = []
+        states: list[Constraint | None] = []
         for index in self.constrained:
             request = self.drawing[index]
             assert request.constraint
@@ -35,7 +35,7 @@ class Scheduled:
             elif self.width > 1 and index < self.decodes:
                 states += request.constraint.after_drafts(trees.paths[index], trees.tokens[index])
             else:
-                states.append(request.constraint.matcher)
+                states.append(request.constraint)
         return states
 
 

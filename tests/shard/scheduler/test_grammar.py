@@ -108,3 +108,19 @@ def test_a_request_cancelled_while_its_grammar_compiles_leaves_nothing_behind(sh
     assert not shard.leader.busy
     shard.run(constrained(WORDS))
     assert shard.answers[request_id].cached_tokens is None
+
+
+@pytest.mark.parametrize("drafting", [{}, {"speculative_algorithm": "NGRAM"}])
+def test_a_grammar_past_the_limits_is_an_error_that_says_so_and_harms_no_other_request(small_model, drafting):
+    shard = LocalShard(small_model("llama"), **drafting)
+    grammar = LLMatcher.grammar_from_regex(r"((\w+\s?){1,30}\s?){1,30}#")  # A small vocabulary needs the nesting.
+    end_id = Tokenizer.from_file(str(small_model("llama") / "tokenizer.json")).token_to_id("#")
+
+    def words(new_tokens):
+        return request(PROMPT, new_tokens, grammar=grammar, stop_token_ids=[EOS_ID], logit_bias={end_id: -100})
+
+    (short,), (failed,), (again,) = shard.run(words(3)), shard.run(words(200)), shard.run(words(3))
+    assert shard.run(words(200))[0].tokens == failed.tokens
+    assert "llguidance's limit" in failed.finish.error_message
+    assert EOS_ID not in failed.tokens
+    assert again.tokens == short.tokens == failed.tokens[:3]
