@@ -20,6 +20,7 @@ from shoal_router.interleave import interleave
 from shoal_router.output import Output
 from shoal_router.pacer import Pacer
 from shoal_router.request import count_choices, prepare, tokenize
+from shoal_router.schema_check import SchemaCheck
 from shoal_router.settings import RouterSettings
 from shoal_router.tally import CACHED_TOKENS, OPEN_STREAMS, OUTCOMES, PROMPT_TOKENS, REQUESTS, Tally
 from shoal_router.text.detokenizer import detokenize
@@ -61,11 +62,14 @@ class Router:
             prompts, n = count_choices(request)
             streams = self._reserve(prompts * n)
             model, homes = self.fleet.model, [Home() if n > 1 else None for _ in range(prompts)]
-            for prepared in await prepare(request, model, request_id, self._compilers):
+            all_prepared = await prepare(request, model, request_id, self._compilers)
+            for prepared in all_prepared:
                 output = Output(prepared, model.tokenizer)
                 choices[Generation(output, model, self._around, arrived_s, homes[prepared.index // n])] = output
             self._generations.update(choices)
             each = [generation.responses() for generation in choices]
+            if check := SchemaCheck.of(request, all_prepared[0].markup):
+                each = [check.passing(responses, self._compilers) for responses in each]
             async with aclosing(each[0] if len(each) == 1 else interleave(each)) as responses:
                 yield responses
         except Exception as error:

@@ -97,7 +97,7 @@ def test_with_tools_on_offer_a_format_leaves_room_for_a_call(name):
         ({"json_schema": '{"const": "\\ud83d"}'}, "json_schema must be a JSON object"),
         ({"json_schema": '{"items":' * 9999}, "json_schema must be a JSON object"),
         ({"json_schema": {"type": "foo"}}, "json_schema cannot be used: .*Invalid type: foo$"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema cannot be used: .*uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {"const": 1}}}, "json_schema cannot be used: .*contains"),
         ({"json_schema": {"const": "a" * 2**18}}, "json_schema makes a grammar of .* the limit is 262144"),
         ({"regex": "("}, "regex cannot be used: .*unclosed group"),
         ({"regex": "a\\"}, "regex cannot be used: it ends with a backslash"),

@@ -1,0 +1,87 @@
+"""Checks a finished answer against the schemas that its grammar only approximates, before it is reported as `stop`."""
+
+import asyncio
+import json
+import re
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Mapping
+from concurrent.futures import Executor
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Self
+
+import grpc
+
+from shoal.client import ShoalError
+from shoal.v1.common_pb2 import FINISH_REASON_STOP
+from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from shoal_router.chat import json_object, must_call
+from shoal_router.schema import is_approximated
+from shoal_router.text.answer import END_THINK, THINK, Markup
+
+Responses = AsyncGenerator[GenerateResponse, None]
+
+# To llguidance, a name with an escape in it is another name, and so escapes its property's schema.
+_ESCAPED_NAME = re.compile(r'\\[u/][^"\\]*+(?:\\"[^"\\]*+)*+"\s*:')
+
+
+@dataclass(frozen=True)
+class SchemaCheck:
+    answer: str  # a schema, or empty
+    arguments: Mapping[str, str]  # by tool
+    markup: Markup
+
+    @classmethod
+    def of(cls, request: GenerateRequest, markup: Markup) -> Self | None:
+        """For a request whose grammar has been built. None if it holds nothing to a schema."""
+        answer, arguments = "", {}
+        if request.HasField("format") and not must_call(request):
+            answer = request.format.json_schema
+        if markup.calls:
+            all_are_held = must_call(request) or request.format.WhichOneof("kind") is not None
+            arguments = {tool.name: tool.parameters for tool in request.tools if tool.strict or all_are_held}
+        return cls(answer, arguments, markup) if answer or arguments else None
+
+    async def passing(self, responses: Responses, threads: Executor) -> Responses:
+        """The same responses, or an error in place of the last. `threads` are `shoal.grammars.grammar_threads`."""
+        text: list[str] = []
+        names: dict[int, str] = {}
+        arguments: dict[int, list[str]] = defaultdict(list)
+        async with aclosing(responses):
+            async for response in responses:
+                text.append(response.text)
+                for call in response.tool_calls:
+                    names.setdefault(call.index, call.name)
+                    arguments[call.index].append(call.arguments)
+                if response.finish_reason == FINISH_REASON_STOP:
+                    calls = [(name, "".join(arguments[index])) for index, name in names.items()]
+                    await asyncio.wrap_future(threads.submit(self._check, "".join(text), calls))
+                yield response
+
+    def _check(self, text: str, calls: list[tuple[str, str]]) -> None:
+        if self.answer:
+            has_thought = self.markup.reasoning == "begun" or text.lstrip().startswith(THINK)
+            answer = text.partition(END_THINK)[2] if has_thought and not self.markup.separate_reasoning else text
+            _check("The answer", answer, self.answer)
+        for name, arguments in calls:
+            if name in self.arguments:
+                _check(f"The call of {name}", arguments, self.arguments[name])
+
+
+def _check(what: str, text: str, schema_text: str) -> None:
+    schema = json_object("schema", schema_text or "{}")
+    if not is_approximated(schema) and not _ESCAPED_NAME.search(text):
+        return
+    from shoal_router.validation import violation  # Most routers never need jsonschema, which is slow to import.
+
+    try:
+        problem = violation(schema, json.loads(text))
+    except json.JSONDecodeError:  # The client's stop string cut it short, or the model made a call instead.
+        return
+    except Exception as error:  # A schema is a program, and can fail in any way.
+        cause = f"{type(error).__name__}: {str(error)[:500]}"
+        raise ShoalError(
+            grpc.StatusCode.INVALID_ARGUMENT, f"{what} could not be checked against its schema ({cause})"
+        ) from None
+    if problem:
+        raise ShoalError(grpc.StatusCode.INVALID_ARGUMENT, f"{what} does not fit its schema: {problem}")
