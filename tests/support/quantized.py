@@ -28,6 +28,12 @@ def fp8(block=(128, 128)):
     return {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": list(block)}
 
 
+def gptqmodel_fp8():
+    named = {"quant_method": "fp8", "method": "fp8", "format": "float8_e4m3fn", "checkpoint_format": "float8_e4m3fn"}
+    scaled = {"weight_scale_method": "block", "weight_block_size": [32, 32], "weight_scale_semantics": "inverse"}
+    return named | scaled | {"bits": 8, "group_size": -1, "pack_dtype": "int32", "meta": {"pack_impl": "cpu"}}
+
+
 def save_quantized(source, parent, quantization, layers=PROJECTIONS):
     """Quantizes the matrices of `source` that match `layers`. Returns that checkpoint's folder and its twin's."""
     (file,) = Path(source).glob("*.safetensors")
@@ -75,7 +81,8 @@ def _to_fp8(weight, quantization):
             scale = weight[block].abs().amax((-2, -1), keepdim=True) / 448
             values[block] = (weight[block] / scale).clamp(-448, 448).to(values.dtype)
             twin[block], scales[..., i, j] = values[block].float() * scale, scale[..., 0, 0]
-    return {"weight": values, "weight_scale_inv": scales}, twin
+    is_inverse = quantization.get("weight_scale_semantics") == "inverse"
+    return {"weight": values, "weight_scale_inv": 1 / scales if is_inverse else scales}, twin
 
 
 def _to_int4(weight, quantization, random):

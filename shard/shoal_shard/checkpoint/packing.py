@@ -8,6 +8,7 @@ from pathlib import Path
 
 from shoal_shard.checkpoint import files
 from shoal_shard.checkpoint.fields import Fields
+from shoal_shard.checkpoint.quantization_keys import refuse_unknown_keys
 from shoal_shard.errors import LaunchError
 
 WIDEST_BLOCK = 128  # The kernels take groups and blocks of powers of two, up to this many inputs
@@ -32,6 +33,7 @@ class Fp8Form:
     block_outputs: int = WIDEST_BLOCK
     block_inputs: int = WIDEST_BLOCK
     on_load: bool = False  # whether the files hold the matrix unquantized
+    scales_divide: bool = False  # In DeepSeek's files `weight_scale_inv` multiplies, in spite of its name.
     method: str = "fp8"
 
     @property
@@ -67,6 +69,8 @@ def read_packing(folder: Path, config: Fields) -> Packing | None:
     if not section.values:
         return None
     form = _READERS[section.choice("quant_method", _READERS)](section)
+    section.choice("method", (form.method,), form.method)
+    refuse_unknown_keys(section)
     if section.flag("lm_head"):
         raise section.wrong("lm_head", "Shoal does not read a quantized head")
     exempt = "|".join(map(re.escape, section.names(section.spelling("modules_to_not_convert", "ignored_layers"))))
@@ -104,6 +108,8 @@ def _awq(section: Fields) -> Int4Form:
 def _int4_group_size(section: Fields) -> int | None:
     if section.integer(key := section.spelling("bits", "w_bit"), 4) != 4:
         raise section.wrong(key, "Shoal supports 4 bits")
+    if "int" not in str(section.values.get("data_type") or "int"):
+        raise section.wrong("data_type", "Shoal reads 4 bits as integers")
     size = section.integer(key := section.spelling("group_size", "q_group_size"), 128, least=-1)
     if size != -1 and (size == 0 or size % NARROWEST_BLOCK):
         raise section.wrong(key, f"it must be -1 or a positive multiple of {NARROWEST_BLOCK}")
@@ -111,12 +117,14 @@ def _int4_group_size(section: Fields) -> int | None:
 
 
 def _fp8(section: Fields) -> Fp8Form:
-    section.choice("fmt", ("e4m3",), "e4m3")
+    section.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
+    section.choice("weight_scale_method", ("block",), "block")
+    section.choice("weight_scale_semantics", ("inverse",), "inverse")  # Only GPTQModel's files have it.
     section.choice("activation_scheme", ("dynamic",), "dynamic")
     block = section.integers("weight_block_size")
     if len(block) != 2 or any(size <= 0 or size % NARROWEST_BLOCK for size in block):
         raise section.wrong("weight_block_size", "Shoal reads FP8 in blocks, such as [128, 128]")
-    return Fp8Form(block[0], block[1])
+    return Fp8Form(block[0], block[1], scales_divide=section.has("weight_scale_semantics"))
 
 
 _READERS: dict[str, Callable[[Fields], Form]] = {"gptq": _gptq, "awq": _awq, "fp8": _fp8}

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import transformers
 
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.errors import LaunchError
@@ -113,11 +114,33 @@ def test_a_bad_setting_is_refused_by_file_and_key(tmp_path, changes, message):
         ({"quant_method": "awq", "modules_to_not_convert": "gate"}, "modules_to_not_convert` .* list of names"),
         ({"quant_method": "fp8"}, "weight_block_size` .* in blocks"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme` .* supports dynamic"),
+        ({"quant_method": "fp8", "weight_scale_method": "row"}, "weight_scale_method` .* supports block"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "log"}, "weight_scale_semantics` .* supports inverse"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation` .* does not rotate"),
+        ({"quant_method": "gptq", "adapter": {"name": "lora"}}, "adapter` .* does not apply"),
+        ({"quant_method": "gptq", "is_marlin_format": True}, "is_marlin_format` .* does not know"),
+        ({"quant_method": "gptq", "method": "qqq"}, "method` .* supports gptq"),
+        ({"quant_method": "gptq", "data_type": "nf4"}, "data_type` .* as integers"),
+        ({"quant_method": "awq", "dynamic": {"+:mlp": {"shift": 2}}}, r"dynamic\.\+:mlp\.shift` .* does not know"),
     ],
 )
 def test_an_unsupported_quantization_is_refused_by_key(tmp_path, quantization, message):
     with pytest.raises(LaunchError, match=rf"`quantization_config\.{message}"):
         read_config(write_config(tmp_path, LLAMA, quantization_config=quantization))
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        transformers.GPTQConfig(4, dataset="c4", batch_size=2, meta={"quantizer": ["optimum"]}, model_seqlen=9),
+        transformers.AwqConfig(modules_to_not_convert=["gate"]),
+        transformers.FineGrainedFP8Config(scale_fmt="ue8m0"),
+    ],
+)
+def test_keys_that_change_no_arithmetic_pass(tmp_path, written):
+    more = {"rotation": None, "act_per_tensor": False, "dynamic": {"-:.*gate$": {}, "+:.*up": {"sym": False}}}
+    write_config(tmp_path, LLAMA, quantization_config=json.loads(written.to_json_string(use_diff=False)) | more)
+    assert read_config(tmp_path).packing.form.method == written.quant_method
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from tests.support.forward import (
     spoil,
 )
 from tests.support.models import reference_greedy, reference_logits
-from tests.support.quantized import PROJECTIONS, awq, fp8, gptq, save_int4_twin, save_quantized
+from tests.support.quantized import PROJECTIONS, awq, fp8, gptq, gptqmodel_fp8, save_int4_twin, save_quantized
 
 AUTO_ROUND = CONFIGS.parent / "auto_round"
 DOWN = "model.layers.0.mlp.down_proj"
@@ -36,6 +36,7 @@ CASES = {
     "act-order": ("qwen2", ODD, gptq(desc_act=True)),
     "awq": ("qwen2", ODD, awq()),
     "fp8": ("mistral", WIDE, fp8()),
+    "fp8 with true inverses": ("qwen2", ODD, gptqmodel_fp8()),
     "gptq experts": ("mixtral", {}, gptq()),
     "act-order deepseek": ("deepseek_v3", {}, gptq(desc_act=True)),
     "awq deepseek": ("deepseek_v2", {}, awq()),

@@ -39,6 +39,8 @@ class Fp8Weight(Weight):
         scale_range = 0.9 * step, 1.1 * step
 
         def own_scales(stored: Tensor) -> Tensor:
+            if form.scales_divide:
+                stored = stored.float().reciprocal()
             stored = repeat_scales(stored, -2, outputs, form.block_outputs, self.block_outputs)
             return repeat_scales(stored, -1, inputs, form.block_inputs, self.block_inputs)
 

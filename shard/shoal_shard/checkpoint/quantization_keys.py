@@ -1,0 +1,44 @@
+"""The keys of `quantization_config` that are known to be safe. Any other may change what the stored numbers mean."""
+
+from shoal_shard.checkpoint.fields import Fields
+
+_READ = """
+    quant_method method bits w_bit group_size q_group_size desc_act format checkpoint_format version lm_head dynamic
+    fmt activation_scheme weight_block_size weight_scale_method weight_scale_semantics data_type
+    modules_to_not_convert ignored_layers
+"""
+# The tensors tell the same, and the loader checks their names, shapes and types.
+_SHOWN_BY_TENSORS = """
+    sym zero_point wbits pack_dtype packing_format scale_dtype scale_fmt expert_dtype store_dtype extra_config
+    block_name_to_quantize to_quant_block_names quant_block_list modules_in_block_to_quantize modules_to_convert ignore
+"""
+# How transformers, AutoGPTQ, GPTQModel or auto-round searched for the numbers.
+_HISTORY = """
+    meta provider autoround_version name model_name_or_path model_file_base_name tokenizer dataset pad_token_id
+    batch_size train_bs nsamples n_samples seqlen model_seqlen module_name_preceding_first_block cache_block_outputs
+    damp_percent damp_auto_increment true_sequential static_groups act_group_aware hyb_act mse pack_impl
+    amp iters lr minmax_lr gradient_accumulate_steps low_gpu_mem_usage use_quant_input enable_quanted_input
+    enable_minmax_tuning enable_norm_bias_tuning enable_full_range
+"""
+# Other engines' kernels, and how coarsely those may round activations.
+_OTHER_ENGINES = """
+    backend use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length dequantize
+    do_fuse fuse_max_seq_len modules_to_fuse
+    activation act_bits act_data_type act_dynamic act_group_size act_sym kv_cache_scheme
+"""
+_KNOWN = frozenset(f"{_READ} {_SHOWN_BY_TENSORS} {_HISTORY} {_OTHER_ENGINES}".split())
+_REFUSED = {
+    "rotation": "Shoal does not rotate activations, as these weights need",
+    "adapter": "Shoal does not apply the adapter that corrects these weights",
+}
+_UNKNOWN = "Shoal does not know what that does to the weights. If it only records how they were made, remove it"
+
+
+def refuse_unknown_keys(section: Fields) -> None:
+    """A key that is null, false or empty turns nothing on. `dynamic` has settings for layers, by pattern."""
+    by_layer = section.section("dynamic")
+    overrides = [by_layer.section(pattern) for pattern, value in by_layer.values.items() if isinstance(value, dict)]
+    for fields in section, *overrides:
+        for key, value in fields.values.items():
+            if value and key not in _KNOWN:
+                raise fields.wrong(key, _REFUSED.get(key, _UNKNOWN))
