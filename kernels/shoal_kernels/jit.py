@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import triton
+from triton.language.target_info import cuda_capability_geq
 
 
 def kernel(*steady: str) -> Callable[[Callable[..., None]], Any]:
@@ -29,6 +30,11 @@ def kernel(*steady: str) -> Callable[[Callable[..., None]], Any]:
 def device_function(function: Callable[..., Any]) -> Any:
     """A function that kernels call."""
     return triton.jit(function)
+
+
+def card_is_hopper() -> bool:
+    """Its tensor cores take both operands from 227 KiB of shared memory, and keep the sums in registers."""
+    return bool(cuda_capability_geq(9)) and not cuda_capability_geq(10)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -21,6 +21,7 @@ from triton.runtime import JITFunction, KernelInterface, driver
 import shoal_kernels
 from shoal_kernels.gpu import GpuKernels
 from shoal_kernels.interface import AttentionShape, LatentShape, PreNorm, QKNorm, Routing
+from tests.kernels.binaries import resources
 from tests.kernels.inputs import make_batch, make_table, one_draw_each
 from tests.kernels.weights import random_experts, random_matrix
 
@@ -162,6 +163,7 @@ BUILDS = {
     "qwen3-30b-experts": (experts, "plain", (128, 768, 2048), QWEN3_ROUTING),
     "qwen3-30b-int4-experts": (experts, "int4-32", (128, 768, 2048), QWEN3_ROUTING),
     "72b-tp2-linear": (linear, "int4-128", (8192, 14848), torch.float16),
+    "8b-int4-32-linear": (linear, "int4-32", (4096, 12288)),
     "72b-tp2-act-order": (linear, "ordered-128", (8192, 14848)),
 } | {
     # The sizes of heads that press hardest on shared memory or need padding.
@@ -178,36 +180,41 @@ def declared_kernels():
     return {f"{each.__module__}.{each.__name__}": each for each in functions}
 
 
-def main(capability, names):
+def compile_only(capability):
+    """From now on a launch only compiles. Returns a table that fills with each binary and its function."""
     target = GPUTarget("cuda", capability, 32)
     card = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
     driver.set_active(SimpleNamespace(**card))
     compiled, launch = {}, JITFunction.run
 
-    def compile_only(function, *arguments, grid, warmup, **options):
+    def run(function, *arguments, grid, warmup, **options):
         binary = launch(function, *arguments, grid=grid, warmup=True, **options)
         compiled[binary.hash] = function, binary
 
-    JITFunction.run = compile_only
+    JITFunction.run = run
+    return compiled
+
+
+def main(capability, names):
+    compiled, first_builds = compile_only(capability), {}
     late = []
     for name, *marks in (each.split(":") for each in names or [*BUILDS, *(f"{name}:fused" for name in BUILDS)]):
         (build, *arguments), brief, fused = BUILDS[name], "brief" in marks, "fused" in marks
         options = {"fused_projections": fused, "dependent_launch": fused and capability >= 90}
         work = build((BriefKernels if brief else GpuKernels)(**options), *arguments)
         next(work)
-        if brief:
-            continue
-        warm = set(compiled)
-        list(work)
-        late += [binary.name for key, (_, binary) in compiled.items() if key not in warm]
+        if not brief:
+            warm = set(compiled)
+            list(work)
+            late += [binary.name for key, (_, binary) in compiled.items() if key not in warm]
+        first_builds = dict.fromkeys(compiled, name) | first_builds
 
     # A device function is covered if a compiled kernel calls it, which leaves its name in that kernel's IR.
     launched = {function for function, _ in compiled.values()}
     sources = "".join(binary.asm["source"] for _, binary in compiled.values())
     missed = [name for name, each in declared_kernels().items() if each not in launched and name not in sources]
     binaries = [
-        {"name": binary.name, "shared_bytes": binary.metadata.shared, "cubin_bytes": len(binary.asm["cubin"])}
-        for _, binary in compiled.values()
+        {"name": binary.name, "build": first_builds[key], **resources(binary)} for key, (_, binary) in compiled.items()
     ]
     print(json.dumps({"binaries": binaries, "late": late, "missed": missed}))
 

@@ -5,6 +5,8 @@ A request's keys are split among several programs, and a second kernel merges th
 batch size alone. Each request decides on the device how many of its programs it needs, and skips the merge if one does.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -22,7 +24,7 @@ from shoal_kernels.attention.flash import (
 )
 from shoal_kernels.float8 import as_stored
 from shoal_kernels.interface import AttentionBatch, AttentionShape, WorkLimits
-from shoal_kernels.jit import ceil_div, kernel
+from shoal_kernels.jit import card_is_hopper, ceil_div, kernel
 
 BUSY_PROGRAMS = 384  # about three for each multiprocessor of a large card
 MERGE_WIDTHS = (4, 16, 64)  # the merge is compiled for these numbers of splits
@@ -54,9 +56,9 @@ def _plan(
     arguments = shape_arguments(shape, cache) | {"ROTARY": rotary_dim, "BLOCK_ROTARY": padded(rotary_dim)}
 
     def attend(queries: Tensor, cache: Tensor, out: Tensor) -> None:
-        rows, keys, stages = _tile(shape, request_rows, queries.element_size())
+        rows, keys, stages, warps, busy = _tile(shape, request_rows, queries.element_size(), cache.element_size())
         programs, all_rows = requests * ceil_div(request_rows, rows) * shape.kv_heads, len(queries) * shape.heads
-        wanted_splits = max(1, BUSY_PROGRAMS // programs)
+        wanted_splits = max(1, busy // programs)
         splits = max(1, min(max(wanted_splits, long_splits), ceil_div(batch.max_kv_length, keys), MERGE_WIDTHS[-1]))
         partial_rows = all_rows * splits if splits > 1 else 1
         partials = out.new_empty(partial_rows, dim, dtype=torch.float32)
@@ -64,7 +66,7 @@ def _plan(
         _decode[(programs, splits)](
             queries, as_stored(cache), out, partials, log_masses, batch.page_table, batch.page_table.stride(0),
             batch.rows, batch.kv_lengths, batch.positions, query_starts, *tree, width, wanted_splits,
-            **arguments, ROWS=rows, KEYS=keys, LONG=LONG_KEYS, num_stages=stages,
+            **arguments, ROWS=rows, KEYS=keys, LONG=LONG_KEYS, num_stages=stages, num_warps=warps,
         )  # fmt: skip
         if splits > 1:
             merge_width = next(each for each in MERGE_WIDTHS if each >= splits)
@@ -77,14 +79,27 @@ def _plan(
     return attend
 
 
-def _tile(shape: AttentionShape, request_rows: int, element_bytes: int) -> tuple[int, int, int]:
-    """Rows, keys and stages."""
-    if shape.latent:  # Sixteen rows of results 512 wide are all that the registers hold.
-        return (ROW_TILES[0], 32, 3) if element_bytes < 4 else (ROW_TILES[0], 16, 1)
-    head_bytes = padded(shape.head_dim) * element_bytes
+class _Tile(NamedTuple):
+    rows: int
+    keys: int
+    stages: int  # Half go to the page numbers, so it takes five to load one block of keys while another is in use.
+    warps: int = 4
+    busy_programs: int = BUSY_PROGRAMS
+
+
+def _tile(shape: AttentionShape, request_rows: int, element_bytes: int, cache_bytes: int) -> _Tile:
     # Products in float32 get no help from the tensor cores, and a tall tile of them spills registers.
     rows = ROW_TILES[request_rows > ROW_TILES[0] and element_bytes < 4]
-    return rows, min(64 if element_bytes < 4 else 32, 16384 // head_bytes), 5 if rows * head_bytes <= 16384 else 3
+    if not shape.latent:
+        head_bytes = padded(shape.head_dim) * element_bytes
+        keys = min(64 if element_bytes < 4 else 32, 16384 // head_bytes)
+        return _Tile(rows, keys, 5 if rows * head_bytes <= 16384 else 3)
+    if element_bytes == 4:
+        return _Tile(rows, 16, 1)
+    if rows > ROW_TILES[0] and card_is_hopper():
+        # Results 512 wide fill a multiprocessor's registers, so it runs one program. Widened float8 needs half of them.
+        return _Tile(rows if cache_bytes == 2 else rows // 2, 32, 5, 8, BUSY_PROGRAMS // 3)
+    return _Tile(ROW_TILES[0], 32, 5)
 
 
 def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:

@@ -13,7 +13,14 @@ from shoal_kernels.chain import follow
 from shoal_kernels.interface import Routing
 from shoal_kernels.jit import ceil_div, device_function, kernel, next_power_of_two
 from shoal_kernels.linear.gpu import BLOCK_SUMS, split_bytes
-from shoal_kernels.linear.product import matrix_tensors, multiply, place_tile, size_arguments, store_tile
+from shoal_kernels.linear.product import (
+    matrix_tensors,
+    most_registers,
+    multiply,
+    place_tile,
+    size_arguments,
+    store_tile,
+)
 from shoal_kernels.linear.rounding import activations, activations_bytes
 from shoal_kernels.linear.tiles import CLASS_SIZES, Kind, TileTable, choose_tile, class_size, describe
 from shoal_kernels.matrix import Experts, Matrix
@@ -41,6 +48,7 @@ def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, til
             *activations(source, matrix, tokens, chained), matrix_tensors(matrix),
             None if up is None else matrix_tensors(up), out, ids, queues, counts, tokens, experts.first, held, top_k,
             next_power_of_two(held), next_power_of_two(top_k), **size_arguments(matrix, tile), launch_pdl=chained,
+            maxnreg=most_registers(matrix, tile) if up is None else None,
         )  # fmt: skip
         return out
 
@@ -80,7 +88,7 @@ def _project(
     x, x_scales, matrix, up, out, ids, queues, counts, tokens, first,
     HELD: tl.constexpr, TOP_K: tl.constexpr, BLOCK_HELD: tl.constexpr, BLOCK_K: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, launch_pdl: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """With `up`, `matrix` is the gate, `x` has a row for each token, and SwiGLU is applied. Otherwise its rows are
     pairs."""
@@ -97,12 +105,12 @@ def _project(
     live, pairs, expert = pairs >= 0, pairs.to(tl.int64), expert.to(tl.int64)
     rows = pairs if up is None else pairs // TOP_K
     total = multiply(
-        x, x_scales, rows, live, matrix, expert, outputs, 0, STEPS, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH
+        x, x_scales, rows, live, matrix, expert, outputs, 0, STEPS, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH, STAGES
     )
     if up is not None:
         gate = (total * tl.sigmoid(total)).to(out.dtype.element_ty)  # Rounded, it takes half the registers.
         total = gate * multiply(
-            x, x_scales, rows, live, up, expert, outputs, 0, STEPS, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH
+            x, x_scales, rows, live, up, expert, outputs, 0, STEPS, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH, STAGES
         )
     store_tile(out, total.to(out.dtype.element_ty), pairs, live, outputs, OUTPUTS)
 

@@ -22,12 +22,12 @@ def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, til
     inner, out = x.new_empty(top_k, width), torch.empty_like(x)
     tile = choose_tile(tiles, describe("experts up", experts.gate, x.dtype, 1), x.device)
     _gate_and_up[(ceil_div(width, tile.outputs), top_k)](
-        x, matrix_tensors(experts.gate), matrix_tensors(experts.up), inner, ids, experts.first, held, tile.stages,
+        x, matrix_tensors(experts.gate), matrix_tensors(experts.up), inner, ids, experts.first, held,
         **size_arguments(experts.gate, tile), launch_pdl=chained,
     )  # fmt: skip
     tile = choose_tile(tiles, describe("experts down", experts.down, x.dtype, 1), x.device)
     _down_and_sum[(ceil_div(hidden, tile.outputs),)](
-        inner, matrix_tensors(experts.down), out, ids, shares, experts.first, held, top_k, tile.stages,
+        inner, matrix_tensors(experts.down), out, ids, shares, experts.first, held, top_k,
         **size_arguments(experts.down, tile), launch_pdl=chained,
     )  # fmt: skip
     return out
@@ -35,9 +35,9 @@ def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, til
 
 @kernel("x", "gate", "up", "inner")
 def _gate_and_up(
-    x, gate, up, inner, ids, first, HELD: tl.constexpr, STAGES: tl.constexpr,
+    x, gate, up, inner, ids, first, HELD: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, launch_pdl: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     follow(launch_pdl)
     choice, outputs = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -55,9 +55,9 @@ def _gate_and_up(
 
 @kernel("inner", "down", "out")
 def _down_and_sum(
-    inner, down, out, ids, shares, first, HELD: tl.constexpr, TOP_K: tl.constexpr, STAGES: tl.constexpr,
+    inner, down, out, ids, shares, first, HELD: tl.constexpr, TOP_K: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, launch_pdl: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     follow(launch_pdl)
     outputs = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)

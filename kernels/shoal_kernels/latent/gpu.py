@@ -62,7 +62,8 @@ def warm_up(shape: AttentionShape, cache: Tensor, dtype: torch.dtype) -> None:
     latent = shape.latent
     assert latent is not None
     up = cache.new_zeros(shape.heads, latent.key_dim + latent.value_dim, latent.latent_dim, dtype=dtype)
-    prefills = [measure.make_batch(Case("prefill", 1, 1, kv_length), cache) for kv_length in (1, 64)]  # both forms
+    sizes = (1, 1), (1, 64), (decode.ROW_TILES[0] + 1, 64)  # expanded, then absorbed with each height of tile
+    prefills = [measure.make_batch(Case("prefill", 1, *each), cache) for each in sizes]
     for batch in (*measure.decode_variants(cache), *prefills):
         queries = up.new_zeros(len(batch.positions), shape.heads, latent.key_dim + latent.rotary_dim)
         plan_latent_attention(batch, shape, cache)(queries, up, cache)

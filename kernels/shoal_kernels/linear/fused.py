@@ -72,16 +72,16 @@ def _launch(
     tokens, dtype = len(out), source[0].dtype
     tile = choose_tile(tiles, describe(kind, matrix, dtype, 1 if tokens == 1 else MOST_TOKENS), out.device)
     _fused_linear[(ceil_div(matrix.shape[0], tile.outputs),)](
-        source, eps, matrix_tensors(matrix), bias, out, stream, tokens, kind == "gated", tile.stages,
+        source, eps, matrix_tensors(matrix), bias, out, stream, tokens, kind == "gated",
         **size_arguments(matrix, tile), launch_pdl=chained,
     )  # fmt: skip
 
 
 @kernel("source", "matrix", "out", "stream")
 def _fused_linear(
-    source, eps, matrix, bias, out, stream, tokens, GATED: tl.constexpr, STAGES: tl.constexpr,
+    source, eps, matrix, bias, out, stream, tokens, GATED: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, launch_pdl: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """If GATED, the first half of a tile's outputs are gates, and the second half are the values that they gate."""
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS

@@ -14,6 +14,7 @@ from shoal_kernels.chain import follow
 from shoal_kernels.jit import ceil_div, kernel
 from shoal_kernels.linear.product import (
     matrix_tensors,
+    most_registers,
     multiply,
     place_tile,
     prefetch_weights,
@@ -76,7 +77,7 @@ def _launch(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, tile: T
     tokens = len(x)
     _linear[(ceil_div(tokens, tile.rows) * ceil_div(matrix.shape[0], tile.outputs), tile.splits)](
         *activations(x, matrix, tokens, chained), matrix_tensors(matrix), bias, out, tokens,
-        **size_arguments(matrix, tile), launch_pdl=chained,
+        **size_arguments(matrix, tile), maxnreg=most_registers(matrix, tile), launch_pdl=chained,
     )  # fmt: skip
 
 
@@ -84,7 +85,7 @@ def _launch(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, tile: T
 def _linear(
     x, x_scales, matrix, bias, out, tokens,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, launch_pdl: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
     tile, outputs = place_tile(OUTPUTS, COLUMNS)
@@ -96,7 +97,7 @@ def _linear(
     follow(launch_pdl)
     total = multiply(
         x, x_scales, rows, rows < tokens, matrix, tl.zeros([], tl.int64), outputs,
-        split * share, tl.minimum(split * share + share, STEPS), OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH,
+        split * share, tl.minimum(split * share + share, STEPS), OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH, STAGES,
     )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + outputs, mask=outputs < OUTPUTS, other=0.0).to(tl.float32)[:, None]

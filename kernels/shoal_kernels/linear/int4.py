@@ -36,12 +36,25 @@ def load_groups(scales, zeros, group, mask, OUTPUTS: tl.constexpr):
 
 
 @device_function
-def deal(own):
-    """Deals [inputs, rows] out into four, of which the first has inputs 0, 4, 8 and so on."""
-    evens, odds = tl.split(tl.permute(tl.reshape(own, own.shape[0] // 4, 2, 2, own.shape[1]), 0, 3, 1, 2))
-    first, third = tl.split(evens)
-    second, fourth = tl.split(odds)
-    return first, second, third, fourth
+def multiply_quarters(quarters, own, total):
+    """Adds the product with [inputs, rows] to `total`. The first quarter has the weights for inputs 0, 4, 8 and so on.
+
+    Weights stay in the registers where they were unpacked, and the inputs are rearranged to meet them.
+    """
+    if cuda_capability_geq(9) and not cuda_capability_geq(12):
+        # These cards wait for each product in turn, and sm_100 gives each its own tensor memory. On the others, Triton
+        # would pass the joined weights through shared memory.
+        joined = tl.join(tl.join(quarters[0], quarters[2]), tl.join(quarters[1], quarters[3]))
+        weights = tl.reshape(tl.permute(joined, 0, 2, 3, 1), total.shape[0], own.shape[0])
+        dealt = tl.reshape(tl.permute(tl.reshape(own, own.shape[0] // 4, 4, own.shape[1]), 1, 0, 2), own.shape)
+        total = tl.dot(weights, dealt, total, input_precision="ieee")
+    else:
+        evens, odds = tl.split(tl.permute(tl.reshape(own, own.shape[0] // 4, 2, 2, own.shape[1]), 0, 3, 1, 2))
+        first, third = tl.split(evens)
+        second, fourth = tl.split(odds)
+        for nibble in tl.static_range(4):
+            total = tl.dot(quarters[nibble], (first, second, third, fourth)[nibble], total, input_precision="ieee")
+    return total
 
 
 @device_function

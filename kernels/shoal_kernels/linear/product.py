@@ -5,6 +5,7 @@ A tile is [outputs, rows], the transpose of the result. That makes the weights t
 they take from registers, where the weights were unpacked. It also lets a tile have as few as 16 rows.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from shoal_kernels.chain import prefetch
 from shoal_kernels.float8 import widen
-from shoal_kernels.jit import device_function
-from shoal_kernels.linear.int4 import deal, load_groups, load_runs, prefetch_runs, unpack
-from shoal_kernels.linear.tiles import Tile
+from shoal_kernels.jit import card_is_hopper, device_function
+from shoal_kernels.linear.int4 import load_groups, load_runs, multiply_quarters, prefetch_runs, unpack
+from shoal_kernels.linear.tiles import TILES, Tile
 from shoal_kernels.matrix import Fp8Matrix, Int4Matrix, Matrix
 
 _PREFETCHED_LINES = tl.constexpr(8)  # of 128 bytes, for each output: about what a tile's first steps load
@@ -39,8 +40,15 @@ def size_arguments(matrix: Matrix, tile: Tile) -> dict[str, Any]:
         run, band, runs = matrix.block_inputs, matrix.block_outputs, matrix.scales.shape[-1]
     outputs, inputs = matrix.shape[-2:]
     sizes = {"OUTPUTS": outputs, "INPUTS": inputs, "RUN": run, "BAND": band, "RUNS": runs}
-    blocks = {"ROWS": tile.rows, "COLUMNS": tile.outputs, "DEPTH": tile.inputs}
+    blocks = {"ROWS": tile.rows, "COLUMNS": tile.outputs, "DEPTH": tile.inputs, "STAGES": tile.stages}
     return sizes | blocks | {"num_warps": tile.warps, "num_stages": tile.stages}
+
+
+def most_registers(matrix: Matrix, tile: Tile) -> int | None:
+    """The largest int4 tile would take a few more than let two programs share a multiprocessor. It needs the other
+    program, whose products run while it unpacks."""
+    largest = isinstance(matrix, Int4Matrix) and matrix.input_groups is None and replace(tile, splits=1) == TILES[-1]
+    return 128 if largest and card_is_hopper() else None
 
 
 @device_function
@@ -65,12 +73,15 @@ def prefetch_weights(matrix, outputs, first_step, INPUTS: tl.constexpr, DEPTH: t
 def multiply(
     x, x_scales, rows, live, matrix, expert, outputs, first_step, last_step,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Sums over steps of DEPTH inputs, in float32. `rows` and `expert` are int64, and rows not `live` give zeros."""
     values, scales, zeros, input_groups = matrix
     WIDTH: tl.constexpr = INPUTS if zeros is None else INPUTS // 4  # int4 comes four inputs at a time
     STEP: tl.constexpr = DEPTH if zeros is None else DEPTH // 4
+    if x_scales is not None:
+        # Cast after its load, a tile would go through registers and into shared memory a second time.
+        x, values = x.to(tl.pointer_type(tl.float8e4nv)), values.to(tl.pointer_type(tl.float8e4nv))
     held = outputs < OUTPUTS
     x += rows[None, :] * INPUTS
     values += (expert * OUTPUTS + outputs[:, None]) * WIDTH
@@ -83,29 +94,29 @@ def multiply(
         scales += (expert * ((OUTPUTS + BAND - 1) // BAND) + outputs // BAND) * RUNS
 
     total = tl.zeros([outputs.shape[0], rows.shape[0]], tl.float32)
-    for step in range(first_step, last_step):
+    # Only a loop that names its stages has the FP8 scales loaded ahead too.
+    for step in tl.range(first_step, last_step, num_stages=STAGES):
         inputs, places = step * DEPTH + tl.arange(0, DEPTH), step * STEP + tl.arange(0, STEP)
-        own = tl.load(x + inputs[:, None], mask=live[None, :] & (inputs < INPUTS)[:, None], other=0)
-        weights = tl.load(values + places[None, :], mask=held[:, None] & (places < WIDTH)[None, :], other=0)
+        own = tl.load(x + inputs[:, None], mask=live[None, :] & (inputs < INPUTS)[:, None], other=0.0)
+        weights = tl.load(values + places[None, :], mask=held[:, None] & (places < WIDTH)[None, :], other=0.0)
         if zeros is not None:
             if input_groups is None:
                 scale, zero = load_runs(scales, zeros, held, step, OUTPUTS, RUN, RUNS, DEPTH)
-            # A nibble's weights stay where they were loaded, and the inputs are rearranged to meet them.
-            quarters = deal(own)
+            quarters = ()
             for nibble in tl.static_range(4):
                 if input_groups is not None:
                     order = input_groups + expert * INPUTS + 4 * places + nibble
                     group = tl.load(order, mask=places < WIDTH, other=0)
                     scale, zero = load_groups(scales, zeros, group, held[:, None], OUTPUTS)
-                unpacked = unpack(weights, nibble, scale, zero, own.dtype)
-                total = tl.dot(unpacked, quarters[nibble], total, input_precision="ieee")
+                quarters += (unpack(weights, nibble, scale, zero, own.dtype),)
+            total = multiply_quarters(quarters, own, total)
         elif scales is not None:
             run = step * DEPTH // RUN
             factor = tl.load(scales + run, mask=held, other=0.0)[:, None]
             if x_scales is None:
                 part = tl.dot(widen(weights, own.dtype), own, input_precision="ieee")
             else:
-                part = tl.dot(weights.to(tl.float8e4nv, bitcast=True), own.to(tl.float8e4nv, bitcast=True))
+                part = tl.dot(weights, own)
                 part *= tl.load(x_scales + rows * RUNS + run, mask=live, other=0.0)[None, :]
             total += part * factor
         else:
