@@ -43,6 +43,15 @@ def must_call(request: pb.GenerateRequest) -> bool:
     return request.tool_choice.mode == pb.TOOL_MODE_REQUIRED or bool(request.tool_choice.name)
 
 
+def has_format(request: pb.GenerateRequest) -> bool:
+    """Whether a grammar holds the whole answer, with no room for free text."""
+    return must_call(request) or request.format.WhichOneof("kind") is not None
+
+
+def is_constrained(request: pb.GenerateRequest) -> bool:
+    return has_format(request)
+
+
 def render(request: pb.GenerateRequest, model: ServedModel) -> tuple[str, Markup]:
     tokenizer = model.tokenizer_for("messages")
     calls = _calls(request, model)
@@ -70,7 +79,9 @@ def render(request: pb.GenerateRequest, model: ServedModel) -> tuple[str, Markup
             if style is styles[-1]:
                 raise
     separate = request.separate_reasoning or not request.HasField("separate_reasoning")
-    return prompt, Markup(reasoning_after(prompt) if model.reasons else "no", calls, separate)
+    stops = request.stop_in_reasoning if request.HasField("stop_in_reasoning") else model.stop_in_reasoning
+    reasoning = reasoning_after(prompt) if model.reasons else "no"
+    return prompt, Markup(reasoning, calls, separate, stop_in_reasoning=stops or reasoning == "no")
 
 
 def _styles(request: pb.GenerateRequest, form: ToolFormat | None) -> list[_CallStyle]:
@@ -101,7 +112,7 @@ def _calls(request: pb.GenerateRequest, model: ServedModel) -> Calls | None:
         raise InvalidRequest("tools", f"cannot be used: the chat template shows no known format of calls. {advice}")
     names = (choice.name,) if choice.name else names
     only_one = bool(choice.name) or (request.HasField("parallel_tool_calls") and not request.parallel_tool_calls)
-    return Calls(form, names, form.head_for(names), only_one)
+    return Calls(form, names, form.head_for(names), only_one, is_held=is_constrained(request))
 
 
 def _tool(tool: pb.Tool, index: int) -> Json:

@@ -17,15 +17,6 @@ from shoal_router.text.tokenizer import Tokenizer
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
-def is_constrained(request: GenerateRequest) -> bool:
-    return has_format(request)
-
-
-def has_format(request: GenerateRequest) -> bool:
-    """Whether the whole answer is held, with no room for free text."""
-    return must_call(request) or request.format.WhichOneof("kind") is not None
-
-
 def build_grammar(request: GenerateRequest, markup: Markup, model: ServedModel) -> str:
     """For a request that `is_constrained`. Call it on one of `shoal.grammars.grammar_threads`."""
     field = "tool_choice" if must_call(request) else str(request.format.WhichOneof("kind"))

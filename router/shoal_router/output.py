@@ -4,15 +4,16 @@ Every decision is made per token, so the result cannot depend on how tokens were
 `uneventful_tokens` vouches for need no decision, and may be appended to `token_ids` without a call.
 """
 
+from bisect import bisect_left
 from collections import deque
+from itertools import accumulate
 
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
 from shoal.v1.inference_pb2 import GenerateResponse, TokenLogprob
 from shoal.v1.shard_pb2 import ShardRequest, TokenScore
 from shoal_router.request import Prepared
-from shoal_router.text.answer import AnswerParser
+from shoal_router.text.answer import Answer
 from shoal_router.text.detokenizer import Detokenizer
-from shoal_router.text.stop_strings import StopStrings
 from shoal_router.text.tokenizer import Tokenizer
 
 
@@ -22,9 +23,12 @@ class Output:
         self._tokenizer = tokenizer
         after, tags = () if prepared.is_chat else request.prompt_ids, prepared.markup.tags
         self._detokenizer = tokenizer and Detokenizer(tokenizer, after, tokenizer.pieces_showing(tags))
-        self._parser = AnswerParser(prepared.markup) if tags else None
+        self._answer = Answer(prepared.markup, prepared.stop)
         self._index, self._owes_echo = prepared.index, prepared.echo
-        self._stop_strings = StopStrings(prepared.stop) if prepared.stop else None
+        self._has_stop_strings, self._continuous_usage = bool(prepared.stop), prepared.continuous_usage
+        # Special tokens that a stop string spells. The shard would stop at them within the reasoning too.
+        spelt = tokenizer.special_ids(prepared.stop) if tokenizer and not prepared.markup.stop_in_reasoning else ()
+        self._answer_stop_ids = frozenset(spelt)
         # Copied out because reading a protobuf field is slow for something done on every token.
         self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
         self._min_tokens = request.sampling.min_new_tokens
@@ -36,7 +40,7 @@ class Output:
         self.cached_tokens = self.accepted_drafts = self.rejected_drafts = 0
         self.finish_reason = FINISH_REASON_UNSPECIFIED
         self._scores: deque[TokenScore] = deque()
-        self._unsent_text = ""
+        self._token_starts = [0]  # Where each token starts in the raw text, for as long as that may be reasoning.
         self._unsent_logprobs: list[TokenLogprob] = []
         self._prompt_logprobs: list[TokenLogprob] = []
 
@@ -72,62 +76,73 @@ class Output:
         self.token_ids.append(token_id)
         if self._scores:
             self._unsent_logprobs.append(self._scored(token_id, self._scores.popleft()))
-        if token_id in self.stop_token_ids:
+        if token_id in self.stop_token_ids or (token_id in self._answer_stop_ids and self._may_stop_answer()):
             self._decode(len(self.token_ids) - 1)
             self._decoded_tokens += 1  # It adds no text.
             self.finish(FINISH_REASON_STOP)
             return
-        if self._stop_strings:  # Without them no decision rests on the text, and decoding in bulk is cheaper.
+        if self._has_stop_strings:  # Without them no decision rests on the text, and decoding in bulk is cheaper.
             self._decode(len(self.token_ids))
         if len(self.token_ids) >= self._max_tokens:
             self.finish(FINISH_REASON_LENGTH)
 
     def finish(self, reason: FinishReason.ValueType) -> None:
         self._decode(len(self.token_ids))
-        if self._detokenizer and not self.finish_reason:
-            self._add_text(self._detokenizer.flush())
         if not self.finish_reason:
             self.finish_reason = reason
-            self._unsent_text += self._stop_strings.flush() if self._stop_strings else ""
+            self._add_text(self._detokenizer.flush() if self._detokenizer else "")
 
     def take(self) -> GenerateResponse:
         """Everything since the last call, as one response."""
         self._decode(len(self.token_ids))
-        response = GenerateResponse(text=self._unsent_text, token_ids=self.token_ids[self._sent_tokens :])
-        self._unsent_text, self._sent_tokens = "", len(self.token_ids)
+        response = GenerateResponse(token_ids=self.token_ids[self._sent_tokens :])
+        self._sent_tokens = len(self.token_ids)
         if self._index:
             response.index = self._index
         if self._owes_echo:
             response.prompt_token_ids.extend(self.request.prompt_ids)
             self._owes_echo = False
-        if self._parser:
-            self._parser.split(response, is_last=bool(self.finish_reason))
         if self._unsent_logprobs or self._prompt_logprobs:
             response.logprobs.extend(self._unsent_logprobs)
             response.prompt_logprobs.extend(self._prompt_logprobs)
             self._unsent_logprobs, self._prompt_logprobs = [], []
         if self.finish_reason:
             response.finish_reason = self.finish_reason
-            response.stop_string = self._stop_strings.matched if self._stop_strings else ""
+            response.stop_string = self._answer.stop_string
             response.request_id = self.request.request_id
+        self._answer.fill(response)
+        if self.finish_reason or self._continuous_usage:
             response.usage.prompt_tokens = len(self.request.prompt_ids)
             response.usage.completion_tokens = len(self.token_ids)
+            response.usage.reasoning_tokens = self._reasoning_tokens()
             response.usage.cached_tokens = self.cached_tokens
             response.usage.accepted_drafts = self.accepted_drafts
             response.usage.rejected_drafts = self.rejected_drafts
         return response
 
+    def _reasoning_tokens(self) -> int:
+        starts = self._token_starts  # The last is that of a token to come.
+        return bisect_left(starts, self._answer.reasoning_length, hi=len(starts) - 1)
+
+    def _may_stop_answer(self) -> bool:
+        return not self._answer.may_be_reasoning and len(self.token_ids) > self._min_tokens
+
     def _decode(self, end: int) -> None:
         start, self._decoded_tokens = self._decoded_tokens, end
-        if start < end and self._detokenizer:
+        if start >= end or not self._detokenizer:
+            return
+        if self._answer.may_be_reasoning:
+            texts = list(map(self._detokenizer.add, self.token_ids[start:end]))
+            self._token_starts[-1:] = accumulate(map(len, texts), initial=self._token_starts[-1])
+            self._add_text("".join(texts))
+        else:
             self._add_text(self._detokenizer.add(*self.token_ids[start:end]))
 
     def _add_text(self, text: str) -> None:
-        if self._stop_strings:
-            text, stopped = self._stop_strings.add(text, may_stop=len(self.token_ids) > self._min_tokens)
-            if stopped:
-                self.finish_reason = FINISH_REASON_STOP
-        self._unsent_text += text
+        may_stop, reason = len(self.token_ids) > self._min_tokens, self.finish_reason
+        self._answer.add(text, may_stop, is_last=bool(reason), is_cut=reason == FINISH_REASON_LENGTH)
+        if self._has_stop_strings and self._answer.stop_string:
+            self.finish_reason = FINISH_REASON_STOP
 
     def _scored(self, token_id: int, score: TokenScore) -> TokenLogprob:
         scored = self._logprob(token_id, score.logprob)

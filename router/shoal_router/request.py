@@ -21,8 +21,8 @@ from shoal.limits import (
 )
 from shoal.v1.inference_pb2 import GenerateRequest, Prompt, Sampling, TokenizeRequest
 from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
-from shoal_router.chat import must_call, render
-from shoal_router.grammar import build_grammar, has_format, is_constrained
+from shoal_router.chat import has_format, is_constrained, must_call, render
+from shoal_router.grammar import build_grammar
 from shoal_router.model import ServedModel
 from shoal_router.text.markup import Markup
 

@@ -17,7 +17,7 @@ from shoal.v1.common_pb2 import FINISH_REASON_STOP
 from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from shoal_router.chat import json_object, must_call
 from shoal_router.schema import is_approximated
-from shoal_router.text.answer import END_THINK, THINK, Markup
+from shoal_router.text.markup import END_THINK, THINK, Markup
 
 Responses = AsyncGenerator[GenerateResponse, None]
 

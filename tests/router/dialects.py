@@ -7,9 +7,10 @@ from tokenizers import AddedToken
 
 from shoal.grammars import grammar_threads
 from shoal.options import generate_request
-from shoal.v1.common_pb2 import ModelInfo
+from shoal.v1.common_pb2 import FINISH_REASON_STOP, ModelInfo
 from shoal.v1.inference_pb2 import Sampling
 from shoal_router.model import ServedModel
+from shoal_router.output import Output
 from shoal_router.request import prepare
 from shoal_router.text.tokenizer import Tokenizer
 from shoal_router.text.tool_formats import choose_format
@@ -75,6 +76,14 @@ def two_calls(name):
     return (before + ARGUMENTS + after).replace("\0", "[ARGS]")
 
 
+def written(name, calls):
+    """Any names and arguments, laid out as `two_calls` is."""
+    opening, rest = two_calls(name).split("weather", 1)
+    middle, between = rest.partition("weather_now")[0].split(ARGUMENTS)
+    closing = rest.rpartition("{}")[2]
+    return opening + between.join(tool + middle + arguments for tool, arguments in calls) + closing
+
+
 @cache
 def dialect(name="hermes", tags="special", make=checkpoints.byte_level, template=TEMPLATE):
     """A model, and its tokenizer as the tokenizers library runs it."""
@@ -94,6 +103,19 @@ compilers = cache(grammar_threads)
 def prepared(model, messages=HELLO, **options):
     request = generate_request(None, messages, None, options)
     return asyncio.run(prepare(request, model, "a", compilers()))[0]
+
+
+def responses_to(request, model, token_ids, cuts, reason=FINISH_REASON_STOP):
+    """`cuts` says after each token whether the client reads."""
+    output, responses = Output(request, model.tokenizer), []
+    for token_id in token_ids:
+        output.add_token(token_id)
+        if output.finish_reason:
+            break
+        if cuts():
+            responses.append(output.take())
+    output.finish(reason)
+    return [*responses, output.take()]
 
 
 def joined(responses):

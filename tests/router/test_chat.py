@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from shoal_cli.flags import Flags
 from shoal_router.settings import RouterSettings
 from tests.router import checkpoints
 from tests.router.dialects import ARGUMENTS, HELLO, TEMPLATE, TOOLS, dialect, joined, prepared, two_calls
@@ -93,6 +94,28 @@ def test_a_call_that_the_length_cuts_short_says_so(api, say):
     tokens = len(say(two_calls("hermes").partition("rich")[0])) - 1
     choice = api.chat.completions.create(model="fake", messages=HELLO, tools=FUNCTIONS, max_tokens=tokens).choices[0]
     assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("length", '{"city": "Zü')
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_a_stop_string_cuts_short_is_not_reported_as_finished(api, say, stream):
+    say(two_calls("hermes"))
+    options = {"tools": FUNCTIONS, "tool_choice": "required", "stop": "rich", "stream": stream}
+    answer = api.chat.completions.create(model="fake", messages=HELLO, **options)
+    assert (list(answer)[-1] if stream else answer).choices[0].finish_reason == "stop"
+
+
+def test_the_flag_for_stop_strings_in_reasoning_is_a_default_for_requests(harness, shard, say):
+    flags = Flags("router", "", [RouterSettings], {"shard": (shard.address,)})
+    given = [[], ["--stop-in-reasoning"], ["--stop-in-reasoning", "false"], ["--stop_in_reasoning=false"]]
+    assert [flags.parse(each, {})[0].stop_in_reasoning for each in given] == [True, True, False, False]
+    router, thought = harness.router(shard, chat_template=TEMPLATE, stop_in_reasoning=False), "<think>The END</think>"
+    thought_tokens = len(say(thought)) - 1
+    say(f"{thought}Yes END")
+    for fields, expected in ({}, ("The END", "Yes ")), ({"stop_in_reasoning": True}, ("The ", None)):
+        answer = router.http("/v1/chat/completions", {"messages": HELLO, "stop": "END"} | fields)[1]
+        message = answer["choices"][0]["message"]
+        assert (message["reasoning_content"], message["content"]) == expected
+        assert fields or answer["usage"]["completion_tokens_details"]["reasoning_tokens"] == thought_tokens
 
 
 def test_grpc_tells_the_formats_and_tokenizes_with_tools(router, say, shard):

@@ -27,6 +27,11 @@ class ToolFormat:
     keeps_arguments_as_text: bool = False  # Its templates paste arguments in, where others serialize an object.
     id_length: int | None = None  # Its templates refuse other ids.
 
+    @property
+    def lists_calls(self) -> bool:
+        """Whether calls follow each other as plain JSON, with no tag for each."""
+        return self.call[0].startswith("{")
+
     def head_for(self, names: Sequence[str]) -> re.Pattern[str]:
         """Ends where the arguments' object starts. Its one group is the name."""
         return re.compile(self.head.replace("NAME", f"({'|'.join(map(re.escape, names))})") + r"\s*(?=\{)")
