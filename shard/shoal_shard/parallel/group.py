@@ -50,6 +50,11 @@ class Layout:
         """The tokens of every shard of the pod, as the input of an MLP."""
         if len(counts) == 1:
             return hidden
+        if len(set(counts)) == 1 and hidden.numel() % self.shard.size == 0:
+            # As in every graph, and when every shard fills its budget. A shard's ranks each send a part of its tokens.
+            own = hidden.reshape(self.shard.size, -1)[self.shard.rank]
+            return self.pod.all_gather(own).view(sum(counts), hidden.shape[1])
+        # An all-reduce moves twice the bytes, but an all-gather would pad every shard to the busiest one's count.
         everyone = hidden.new_zeros(sum(counts), hidden.shape[1])
         if self.shard.rank == 0:
             everyone[self._own_tokens(counts)] = hidden
