@@ -19,6 +19,9 @@ class Int4Matrix:
     group_size: int  # 16, 32, 64 or 128: g is k // group_size, and the last group may be partial
     # [..., inputs] int32, for act-order: g is input_groups[k], in no order, and `group_size` means nothing.
     input_groups: Tensor | None = None
+    # [inputs] int32, for act-order whose inputs have been sorted by group: column k stands for input order[k]. A matrix
+    # with this has neither experts nor `input_groups`.
+    order: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

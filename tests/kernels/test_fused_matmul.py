@@ -22,6 +22,7 @@ LINEARS = {
     "groups of 32": ("int4-32", 130, 130, 96),
     "groups of 16": ("int4-16", 16, 8, 48),
     "act-order": ("ordered-32", 2, 70, 544),
+    "act-order, sorted": ("sorted-32", 3, 70, 200),
     "a patch of tiles and a bit": ("int4-32", 1030, 136, 32),
     "R1's hidden width": ("fp8-128-128", 2, 24, 7168),
     "R1's partial block of outputs": ("fp8-128-128", 20, 576, 128),

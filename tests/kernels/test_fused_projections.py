@@ -70,7 +70,9 @@ def test_a_stream_may_start_near_the_largest_float16(folding, device, name):
     assert_near(out, exact_norm_linear(x, norm, matrix, None, False))
 
 
-@pytest.mark.parametrize(("form", "tokens"), [("plain", 0), ("plain", 17), ("int4-32", 2), ("ordered-32", 1)])
+@pytest.mark.parametrize(
+    ("form", "tokens"), [("plain", 0), ("plain", 17), ("int4-32", 2), ("ordered-32", 1), ("sorted-32", 1)]
+)
 def test_other_products_are_left_to_the_separate_kernels(folding, form, tokens):
     assert not folding.folds(tokens, random_matrix(form, (8, 64), torch.float16, "meta"))
 

@@ -46,7 +46,7 @@ def idle(fused, monkeypatch):
     return fused
 
 
-@pytest.mark.parametrize("form", ["int4-128", "fp8-128-128"])
+@pytest.mark.parametrize("form", ["int4-128", "sorted-128", "fp8-128-128"])
 def test_a_product_stays_within_the_bound_for_any_larger_count(idle, form):
     matrix, most_bytes = random_matrix(form, (2112, 7168), None, "meta"), 0
     for tokens in TOKEN_COUNTS:

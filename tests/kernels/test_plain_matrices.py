@@ -1,5 +1,7 @@
 """The plain kernels for packed matrices and experts, against float64 written from the interface's rules."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -41,6 +43,14 @@ def test_linear_multiplies_by_the_weights_that_a_matrix_stands_for(monkeypatch, 
     monkeypatch.setattr(matmul, "CPU_TILE_WEIGHTS", tile_weights)
     (matrix, weights), x, bias = make_matrix(form, 300, 72), torch.randn(5, 72), torch.randn(300)
     assert_near(KERNELS.linear(x, matrix, bias), x.double() @ weights.T + bias)
+
+
+def test_a_sorted_matrix_stands_for_its_columns_in_their_first_places():
+    (matrix, columns), x, order = make_matrix("int4", 30, 72), torch.randn(5, 72), torch.randperm(72)
+    matrix, weights = replace(matrix, order=order.int()), torch.empty_like(columns)
+    weights[:, order] = columns
+    assert_near(matmul.dequantize(matrix), weights)
+    assert_near(KERNELS.linear(x, matrix, None), x.double() @ weights.T)
 
 
 def test_every_finite_fp8_value_is_widened_exactly():

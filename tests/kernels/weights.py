@@ -6,7 +6,7 @@ from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix
 
 
 def random_matrix(form, size, dtype, device):
-    """`form` is "plain", "int4-GROUP", "ordered-GROUP" for act-order, or "fp8-OUTPUTS-INPUTS"."""
+    """`form` is "plain", "int4-GROUP", "fp8-OUTPUTS-INPUTS", or for act-order "ordered-GROUP" or "sorted-GROUP"."""
     kind, *blocks = (int(word) if word.isdigit() else word for word in form.split("-"))
     *experts, outputs, inputs = size
     if kind == "plain":
@@ -22,6 +22,7 @@ def random_matrix(form, size, dtype, device):
         zeros=torch.randint(17, (*experts, runs, outputs), dtype=torch.uint8, device=device),
         group_size=blocks[0],
         input_groups=torch.randint(runs, (*experts, inputs), device=device).int() if kind == "ordered" else None,
+        order=torch.randperm(inputs, device=device).int() if kind == "sorted" else None,
     )
 
 

@@ -26,7 +26,8 @@ def serves(tokens: int, matrix: Matrix) -> bool:
     """On the tensor cores, a packed matrix gains more from having its inputs split than from saving launches."""
     if isinstance(matrix, Tensor):
         return 1 <= tokens <= MOST_TOKENS
-    return tokens == 1 and not (isinstance(matrix, Int4Matrix) and matrix.input_groups is not None)
+    act_order = isinstance(matrix, Int4Matrix) and (matrix.input_groups is not None or matrix.order is not None)
+    return tokens == 1 and not act_order
 
 
 def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, *, tiles: TileTable, chained: bool) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal_kernels.chain import follow
 from shoal_kernels.jit import ceil_div, kernel
+from shoal_kernels.linear.plain import sorted_bytes
 from shoal_kernels.linear.product import (
     matrix_tensors,
     most_registers,
@@ -23,7 +24,7 @@ from shoal_kernels.linear.product import (
 )
 from shoal_kernels.linear.rounding import activations, activations_bytes
 from shoal_kernels.linear.tiles import CLASS_SIZES, Tile, TileTable, choose_tile, class_size, describe, possible_tiles
-from shoal_kernels.matrix import Matrix
+from shoal_kernels.matrix import Int4Matrix, Matrix
 
 BLOCK_SUMS = 512
 
@@ -54,7 +55,8 @@ def linear_parts(x: Tensor, matrix: Matrix, tiles: TileTable, chained: bool) -> 
 def workspace_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype, tiles: TileTable) -> int:
     if isinstance(matrix, Tensor):
         return 0
-    return activations_bytes(matrix, tokens) + split_bytes(matrix, tokens, dtype, tiles)
+    copy_bytes = activations_bytes(matrix, tokens) + sorted_bytes(matrix, tokens, dtype)
+    return copy_bytes + split_bytes(matrix, tokens, dtype, tiles)
 
 
 def split_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype, tiles: TileTable) -> int:
@@ -75,6 +77,8 @@ def _tile(x: Tensor, matrix: Matrix, tiles: TileTable) -> Tile:
 
 def _launch(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, tile: Tile, chained: bool) -> None:
     tokens = len(x)
+    if isinstance(matrix, Int4Matrix) and matrix.order is not None:
+        x = x.index_select(1, matrix.order)
     _linear[(ceil_div(tokens, tile.rows) * ceil_div(matrix.shape[0], tile.outputs), tile.splits)](
         *activations(x, matrix, tokens, chained), matrix_tensors(matrix), bias, out, tokens,
         **size_arguments(matrix, tile), maxnreg=most_registers(matrix, tile), launch_pdl=chained,

@@ -1,5 +1,7 @@
 """Dequantizes a few rows at a time and multiplies by them, so a packed matrix acts as its dequantized twin does."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +19,8 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         if x.is_cpu and x.dtype == torch.float32 and bias is None and len(x) in TURNED_TOKENS:
             return torch.mm(matrix, x.t().contiguous()).t().contiguous()
         return F.linear(x, matrix, bias)
+    if isinstance(matrix, Int4Matrix) and matrix.order is not None:
+        x, matrix = x.index_select(1, matrix.order), replace(matrix, order=None)
     outputs, inputs = matrix.shape
     rows = _tile_rows(inputs, CPU_TILE_WEIGHTS if x.is_cpu else GPU_TILE_WEIGHTS)
     if outputs <= rows:
@@ -35,7 +39,13 @@ def workspace_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
         return min(tokens, TURNED_TOKENS[-1]) * sum(matrix.shape[-2:]) * 4 * (dtype == torch.float32)
     outputs, inputs = matrix.shape[-2:]
     rows = min(outputs, _tile_rows(inputs, GPU_TILE_WEIGHTS))
-    return rows * (16 * (inputs + 128) + tokens * dtype.itemsize)
+    return rows * (16 * (inputs + 128) + tokens * dtype.itemsize) + sorted_bytes(matrix, tokens, dtype)
+
+
+def sorted_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
+    """The copy of the activations that follows a matrix's `order`."""
+    has_order = isinstance(matrix, Int4Matrix) and matrix.order is not None
+    return tokens * matrix.shape[-1] * dtype.itemsize if has_order else 0
 
 
 def dequantize(matrix: Int4Matrix | Fp8Matrix) -> Tensor:
@@ -43,6 +53,8 @@ def dequantize(matrix: Int4Matrix | Fp8Matrix) -> Tensor:
     if isinstance(matrix, Fp8Matrix):
         scales = matrix.scales.repeat_interleave(matrix.block_outputs, dim=-2)[..., : matrix.shape[-2], :]
         return _scale_runs(_widen(matrix.values), None, scales, matrix.block_inputs)
+    if matrix.order is not None:
+        return dequantize(replace(matrix, order=None)).index_select(1, matrix.order.argsort())
     pairs = matrix.packed.view(torch.uint8).to(torch.int16)
     weights = ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8).float()  # each nibble moves to a byte of its own
     zeros, scales = matrix.zeros.mT, matrix.scales.mT

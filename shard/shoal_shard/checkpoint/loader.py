@@ -43,7 +43,7 @@ def load_weights(model: Stored, folder: Path, progress: Callable[[int, int], Non
             apply(read, block)
             done_bytes += read.piece.target.nbytes
             progress(done_bytes, total_bytes)
-    for layer in stored_layers(model):
+    for layer in reversed(stored_layers(model)):
         layer.finish()
 
 
@@ -59,7 +59,7 @@ def load_dummy(model: Stored) -> None:
             target.copy_(torch.empty_like(target, dtype=torch.float16).uniform_(low, high, generator=generator))
         else:
             target.uniform_(low, high, generator=generator)
-    for layer in stored_layers(model):
+    for layer in reversed(stored_layers(model)):
         layer.finish()
 
 

@@ -50,7 +50,7 @@ class Stored(Module):
         return iter(())
 
     def finish(self) -> None:
-        """Runs once every slice is filled."""
+        """Runs once every slice is filled, and the layers inside this one have finished."""
 
     def leaves(self, name: str) -> bool:
         """Whether a stored tensor belongs to another model in the same files. Only the outermost layer is asked."""

@@ -88,6 +88,10 @@ class Linear(Stored):
                     yield from blank_bias(self.parts, source)
                 first_row += outputs.size
 
+    def finish(self) -> None:
+        for weight, _ in self.runs:
+            weight.finish()
+
 
 class Unpacked(Stored):
     """A small matrix that kernels take as a plain tensor, even if the checkpoint has it packed."""

@@ -8,12 +8,14 @@ from safetensors.torch import load_file, save_file
 
 from shoal_shard.checkpoint.loader import load_dummy
 from shoal_shard.errors import LaunchError
+from shoal_shard.layers.weights.int4 import Int4Weight
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.forward import (
     TOKENS,
     assert_matches_reference,
     build,
     chunked_logits,
+    fill,
     greedy,
     load,
     on_ranks,
@@ -34,6 +36,7 @@ CASES = {
     "gptq with one group": ("mistral", WIDE, gptq(-1)),
     "gptq with wide groups": ("qwen2", WIDE, gptq(96)),
     "act-order": ("qwen2", ODD, gptq(desc_act=True)),
+    "act-order with wide groups": ("qwen2", WIDE, gptq(96, desc_act=True)),
     "awq": ("qwen2", ODD, awq()),
     "fp8": ("mistral", WIDE, fp8()),
     "fp8 with true inverses": ("qwen2", ODD, gptqmodel_fp8()),
@@ -129,6 +132,33 @@ def test_a_gptq_zero_of_0_gives_back_what_it_borrowed_from_its_neighbour(quantiz
     model = load(edited(quantized("gptq")[0], tmp_path, {f"{DOWN}.qzeros": words}))
     first_words = [zeros[0, :8].tolist() for name, zeros in model.named_parameters() if name.endswith("zeros")]
     assert [0, 1, 0, 0, 7, 8, 15, 0] in first_words
+
+
+def int4_matrices(model):
+    return {weight.cut.name: weight.matrix for weight in model.modules() if isinstance(weight, Int4Weight)}
+
+
+@pytest.mark.parametrize(("ranks", "unsorted"), [(1, set()), (2, {"o_proj", "down_proj"})])
+def test_act_order_is_sorted_wherever_a_rank_has_all_the_inputs(quantized, ranks, unsorted):
+    for name, matrix in int4_matrices(load(quantized("act-order")[0], rank_layout(0, ranks))).items():
+        is_sorted = name.rpartition(".")[2] not in unsorted
+        assert (matrix.order is not None, matrix.input_groups is None) == (is_sorted, is_sorted)
+
+
+def test_act_order_may_be_loaded_over_dummy_weights(quantized):
+    folder, twin = quantized("act-order")
+    load_dummy(model := build(folder))
+    assert all(each.order.sort().values.tolist() == [*range(each.shape[1])] for each in int4_matrices(model).values())
+    assert_matches_reference(chunked_logits(fill(model, folder)), reference_logits(twin, TOKENS))
+
+
+def test_act_order_groups_may_have_unequal_sizes(quantized, tmp_path):
+    folder, twin = quantized("act-order with wide groups")
+    stored = load_file(folder / "model.safetensors")
+    groups, scales, zeros = (stored[f"{DOWN}.{kind}"] for kind in ("g_idx", "scales", "qzeros"))
+    # The groups swap names, so the partial one comes first.
+    changes = {f"{DOWN}.g_idx": 3 - groups, f"{DOWN}.scales": scales.flip(0), f"{DOWN}.qzeros": zeros.flip(0)}
+    assert_acts_as_twin(edited(folder, tmp_path, changes), twin, ranks=1)
 
 
 def test_old_gptq_files_may_hold_blank_biases_and_no_group_index(quantized, tmp_path):

@@ -64,6 +64,9 @@ class Weight(Module):
     def slices(self, source: Source) -> Iterator[Slice]:
         raise NotImplementedError
 
+    def finish(self) -> None:
+        """Runs each time that its slices have been filled. It may replace `matrix`."""
+
 
 def blank_bias(parts: Parts, source: Source) -> Iterator[Slice]:
     """Older GPTQ files hold a bias of zeros for each layer that has none."""

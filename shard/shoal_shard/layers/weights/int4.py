@@ -1,6 +1,7 @@
 """GPTQ and AWQ matrices, which are repacked into the kernels' one layout as they load."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,9 +17,13 @@ from shoal_shard.parallel.split import Share
 NIBBLES = 8  # in an int32
 _AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 _WORDS = ("I32",)
+_SORTED_AT_ONCE = 1 << 20  # weights, each of which takes some 12 bytes meanwhile
 
 
 class Int4Weight(Weight):
+    """With act-order, any input may belong to any group. Where it can, this sorts the inputs by group once they are
+    loaded. Kernels then reorder the activations, and need not look up a scale and a zero for every weight."""
+
     def __init__(self, parts: Parts, form: Int4Form, cut: Cut) -> None:
         super().__init__()
         self.form, self.cut = form, cut
@@ -27,14 +32,17 @@ class Int4Weight(Weight):
             raise LaunchError(f"{cut.name} would have {inputs.size} inputs on a rank, but int4 packs them in eights.")
         self.group_size = cut.inputs_per_scale(form.group_size or 0)
         self.stored_group_size = form.group_size or inputs.total
-        # With act-order, any input may belong to any group.
-        self.stored_groups = (Share.whole(inputs.total) if form.act_order else inputs).blocks(self.stored_group_size)
-        groups = self.stored_groups.size if form.act_order else -(-inputs.size // self.group_size)
+        # A share of the inputs has only a part of each group, and experts would each need the activations reordered.
+        self.sorts = form.act_order and inputs.size == inputs.total and not cut.experts
+        self.scattered = form.act_order and not self.sorts
+        self._uneven_groups = False
+        self.stored_groups = (Share.whole(inputs.total) if self.scattered else inputs).blocks(self.stored_group_size)
+        groups = self.stored_groups.size if self.scattered else -(-inputs.size // self.group_size)
         self.packed = parts.parameter(*cut.experts, cut.rows, inputs.size // NIBBLES, dtype=torch.int32)
         self.scales = parts.parameter(*cut.experts, groups, cut.rows, dtype=torch.float16)
         self.zeros = parts.parameter(*cut.experts, groups, cut.rows, dtype=torch.uint8)
         self.input_groups = parts.parameter(*cut.experts, inputs.size, dtype=torch.int32) if form.act_order else None
-        self.matrix = Int4Matrix(self.packed, self.scales, self.zeros, self.group_size, self.input_groups)
+        self.matrix = self._matrix(is_sorted=self.sorts)
 
     def slices(self, source: Source) -> Iterator[Slice]:
         name, outputs, inputs = source.name, source.outputs, self.cut.inputs
@@ -62,6 +70,23 @@ class Int4Weight(Weight):
         if not awq:
             yield self._input_groups(source)
 
+    def finish(self) -> None:
+        if not self.sorts:
+            return
+        groups = self.input_groups
+        assert groups is not None
+        self.matrix = self._matrix(is_sorted=not self._uneven_groups)
+        if self._uneven_groups:
+            groups.mul_(self.stored_group_size // self.group_size)  # The scales were repeated for sorted inputs.
+        else:
+            _reorder_inputs(self.packed, groups.copy_(groups.argsort(stable=True)))
+
+    def _matrix(self, *, is_sorted: bool) -> Int4Matrix:
+        matrix = Int4Matrix(self.packed, self.scales, self.zeros, self.group_size)
+        return (
+            replace(matrix, order=self.input_groups) if is_sorted else replace(matrix, input_groups=self.input_groups)
+        )
+
     def _input_groups(self, source: Source) -> Slice:
         ordered = self.input_groups is None
         return Slice(
@@ -83,7 +108,7 @@ class Int4Weight(Weight):
         return nibbles.flatten(1).narrow(1, outputs.start % NIBBLES, outputs.size)
 
     def _own_groups(self, stored: Tensor) -> Tensor:
-        if self.form.act_order:
+        if self.scattered:
             return stored
         return repeat_scales(stored, 0, self.cut.inputs, self.stored_group_size, self.group_size)
 
@@ -96,4 +121,15 @@ class Int4Weight(Weight):
     def _check_in_range(self, groups: Tensor) -> Tensor:
         if groups.min() < 0 or groups.max() >= self.stored_groups.total:
             raise ValueError(f"names a group that is not among the {self.stored_groups.total} that have scales")
+        if self.sorts:  # GPTQ fills every group but the last, though the format does not require it.
+            in_order = torch.arange(len(groups), device=groups.device) // self.stored_group_size
+            self._uneven_groups = bool((groups.sort().values != in_order).any())
         return groups
+
+
+def _reorder_inputs(packed: Tensor, order: Tensor) -> None:
+    """In place, column k gets the nibbles of column order[k]."""
+    sources, shifts = order // NIBBLES, 4 * (order % NIBBLES)
+    for rows in packed.split(max(1, _SORTED_AT_ONCE // len(order))):
+        nibbles = rows.index_select(1, sources).bitwise_right_shift_(shifts).bitwise_and_(15).to(torch.uint8)
+        rows.copy_((nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(torch.int32))
