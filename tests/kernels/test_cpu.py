@@ -88,10 +88,11 @@ def test_a_later_start_needs_no_compiler(kernels, dtype, cache_folder, monkeypat
     assert CpuKernels(dtype, cache_folder).library
 
 
-def test_a_damaged_library_is_compiled_again(cache_folder, tmp_path):
+@pytest.mark.parametrize("kept_bytes", [0, 5000])  # With its headers whole, it is mapped, and raises SIGBUS.
+def test_a_damaged_library_is_compiled_again(cache_folder, tmp_path, kept_bytes):
     assert CpuKernels(torch.float32, cache_folder).library
     for kept in cache_folder.iterdir():
-        (tmp_path / kept.name).write_bytes(b"")
+        (tmp_path / kept.name).write_bytes(kept.read_bytes()[:kept_bytes])
     assert CpuKernels(torch.float32, tmp_path).library
 
 

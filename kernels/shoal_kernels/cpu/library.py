@@ -18,6 +18,7 @@ DTYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
 
 _SOURCES = Path(__file__).parent
 _COMPILE_TIMEOUT_S = 120
+_SEAL_BYTES = 32
 # Each function takes its pointers, then its sizes, then its floats.
 _ARGUMENTS = {
     "add_rms_norm": (5, 2, 1),
@@ -52,16 +53,29 @@ def load_library(dtype: torch.dtype, cache_folder: Path) -> ctypes.CDLL:
     path = cache_folder / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]}.so"
     try:
         try:
-            library = ctypes.CDLL(str(path))
+            library = _load(path)
         except OSError:  # It is missing, or damaged.
             _compile(flags, path)
-            library = ctypes.CDLL(str(path))
+            library = _load(path)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise BuildError(str(error)) from error
     for name, (pointers, sizes, floats) in _ARGUMENTS.items():
         function = getattr(library, name)
         function.argtypes, function.restype = [c_void_p] * pointers + [c_int64] * sizes + [c_float] * floats, None
     return library
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    """Mapping a truncated library raises no error. It kills the process with SIGBUS."""
+    contents = path.read_bytes()
+    if contents[-_SEAL_BYTES:] != _seal(contents[:-_SEAL_BYTES]):
+        raise OSError(f"{path} is damaged")
+    return ctypes.CDLL(str(path))
+
+
+def _seal(library: bytes) -> bytes:
+    """It follows the library in its file, where the loader does not look, so that one rename publishes both."""
+    return hashlib.sha256(library).digest()
 
 
 def _compile(flags: list[str], path: Path) -> None:
@@ -74,4 +88,6 @@ def _compile(flags: list[str], path: Path) -> None:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_TIMEOUT_S)
         if result.returncode:
             raise BuildError(f"{shlex.join(compiler)} exited with {result.returncode}: {result.stderr.strip()[-500:]}")
+        library = built.read_bytes()
+        built.write_bytes(library + _seal(library))
         built.replace(path)
