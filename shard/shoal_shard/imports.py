@@ -1,5 +1,6 @@
 """Faster imports."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,3 +15,5 @@ def uncollected() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        # Libraries built with nanobind, such as newer Tritons, list as leaked whatever outlives the interpreter.
+        atexit.register(gc.unfreeze)
