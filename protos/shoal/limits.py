@@ -11,6 +11,15 @@ MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 
 MAX_SALT_CHARACTERS = 256
+SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
 
 
 class InvalidRequest(ValueError):
@@ -70,13 +79,8 @@ def check_request(request: ShardRequest, model: ModelInfo) -> None:
     check_range("min_new_tokens", sampling.min_new_tokens, 0, sampling.max_new_tokens)
     if request.output_ids and len(request.output_ids) >= sampling.max_new_tokens:
         raise InvalidRequest("output_ids", f"already has the {sampling.max_new_tokens} tokens of max_new_tokens")
-    check_range("temperature", sampling.temperature, 0, 100)
-    check_range("top_k", sampling.top_k, 0, 2**31 - 1)
-    check_range("top_p", sampling.top_p, 0, 1)
-    check_range("min_p", sampling.min_p, 0, 1)
-    check_range("repetition_penalty", sampling.repetition_penalty, 0.01, 100)
-    check_range("presence_penalty", sampling.presence_penalty, -2, 2)
-    check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
+    for field, (low, high) in SAMPLING_RANGES.items():
+        check_range(field, getattr(sampling, field), low, high)
     check_range("top_logprobs", sampling.top_logprobs, 0, min(MAX_TOP_LOGPROBS, model.vocab_size))
     for field, token_ids, most in (
         ("prompt", request.prompt_ids[:], model.context_length),  # A list is several times faster to search.

@@ -1,7 +1,6 @@
 """What a router knows of the model: what a shard tells it, and what its flags override."""
 
 import hashlib
-import json
 import logging
 from dataclasses import dataclass
 from typing import Self
@@ -10,6 +9,7 @@ from shoal.limits import InvalidRequest
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.inference_pb2 import Sampling
 from shoal.v1.shard_pb2 import ShardModel
+from shoal_router.defaults import default_sampling
 from shoal_router.settings import RouterSettings
 from shoal_router.text.loader import TokenizerError, TokenizerLoader
 from shoal_router.text.markup import END_THINK, THINK
@@ -36,7 +36,7 @@ class ServedModel:
     ) -> Self:
         info = ModelInfo()
         info.CopyFrom(offer.info)  # A reference would keep the whole offer in memory.
-        known = info, fingerprint(offer), _default_sampling(offer.files.get("generation_config.json", b"{}"))
+        known = info, fingerprint(offer), default_sampling(offer.files.get("generation_config.json", b"{}"))
         try:
             tokenizer = await loader.load(dict(offer.files), offer.info.model_path, chat_template)
         except TokenizerError as error:
@@ -61,13 +61,3 @@ def fingerprint(offer: ShardModel) -> str:
     for name in sorted(offer.files):
         digest.update(name.encode() + hashlib.sha256(offer.files[name]).digest())
     return digest.hexdigest()
-
-
-def _default_sampling(generation_config: bytes) -> Sampling:
-    defaults = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1)
-    try:
-        config = json.loads(generation_config)
-        defaults.MergeFrom(Sampling(**{field.name: config.get(field.name) for field, _ in defaults.ListFields()}))
-    except (ValueError, TypeError, AttributeError) as error:
-        logger.warning("The sampling defaults in generation_config.json are malformed and are not used: %s", error)
-    return defaults

@@ -1,0 +1,33 @@
+import json
+
+import pytest
+
+from shoal.v1.inference_pb2 import Sampling
+from shoal_router.defaults import default_sampling
+
+CLEAN = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
+NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+
+
+@pytest.mark.parametrize("typed", [{"temperature": "0.6"}, {"top_k": "20"}, {"top_k": 20.0}, {"top_p": " .9 "}])
+def test_numbers_as_people_type_them_read_as_the_clean_ones(typed, caplog):
+    assert default_sampling(json.dumps(CLEAN | typed).encode("utf-16")) == Sampling(**CLEAN)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("top_p", 90, "is 90, but it must be between 0 and 1"),
+        ("temperature", "0,6", 'is "0,6", but it must be a number'),
+        ("temperature", float("nan"), "is NaN, but it must be between"),
+        ("top_k", 0.5, "is 0.5, but it must be an integer"),
+        ("top_k", 2**40, "must be between"),
+        ("repetition_penalty", 0, "must be between"),
+        ("min_p", [0.1], "must be a number"),
+    ],
+)
+def test_an_unusable_value_is_named_and_the_others_are_kept(key, value, cause, caplog):
+    assert default_sampling(json.dumps(CLEAN | {key: value}).encode()) == Sampling(**CLEAN | {key: NEUTRAL[key]})
+    (message,) = caplog.messages
+    assert message.startswith(f"generation_config.json: `{key}`") and cause in message
