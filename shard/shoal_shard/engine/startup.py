@@ -13,6 +13,7 @@ from shoal.v1.launch_pb2 import RankEvent
 from shoal_shard.backend import choose_dtype
 from shoal_shard.background import in_thread
 from shoal_shard.checkpoint.config import ModelConfig, read_config
+from shoal_shard.checkpoint.end_tokens import end_token_ids
 from shoal_shard.checkpoint.locate import text_files
 from shoal_shard.engine.compiling import (
     AttentionWarmUp,
@@ -126,7 +127,7 @@ class Engine:
             dtype=choose_dtype(settings, config, on_gpu=on_gpu),
             vocab_size=config.vocab_size,
             context_length=capacity.context_length,
-            eos_token_ids=config.eos_token_ids,
+            eos_token_ids=end_token_ids(folder, config),
         )
 
         reporter.enter("loading")
