@@ -155,7 +155,9 @@ def read_config(folder: Path) -> ModelConfig:
     if head_dim % 2:
         raise config.wrong(config.spelling(head_key, "hidden_size"), f"RoPE cannot pair up heads of width {head_dim}")
     rope = read_rope(config, dialect.default_theta)
-    scale = config.number("attention_multiplier", 1) if dialect.multipliers else _scale(head_dim, latent, rope)
+    scale = _scale(head_dim, latent, rope)
+    if dialect.multipliers and not config.is_null("attention_multiplier"):
+        scale = config.number("attention_multiplier", 1)
     nextn_key = config.spelling("num_nextn_predict_layers", "num_mtp_layers")
     return ModelConfig(
         architecture=architecture,
@@ -178,7 +180,7 @@ def read_config(folder: Path) -> ModelConfig:
         attention_scale=scale,
         multipliers=_multipliers(config) if dialect.multipliers else Multipliers(),
         latent=latent,
-        experts=dialect.experts(config) if dialect.experts else None,
+        experts=experts.as_stored(dialect.experts(config), folder) if dialect.experts else None,
         nextn_layers=config.integer(nextn_key, 1, least=0) if dialect.nextn else 0,
         packing=read_packing(folder, config),
     )

@@ -1,8 +1,10 @@
 """A checkpoint's mixture of experts, as each family spells it."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+from shoal_shard.checkpoint import files
 from shoal_shard.checkpoint.fields import Fields
 
 
@@ -20,6 +22,11 @@ class ExpertsConfig:
     groups: int = 1
     top_groups: int = 1
     group_best: int = 1
+    fused: bool = False  # stored as transformers holds them in memory, which `save_original_format=False` does
+
+
+def as_stored(experts: ExpertsConfig, folder: Path) -> ExpertsConfig:
+    return replace(experts, fused=any(name.endswith(".experts.gate_up_proj") for name in files.tensor_names(folder)))
 
 
 def mixtral_experts(config: Fields) -> ExpertsConfig:

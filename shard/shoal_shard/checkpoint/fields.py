@@ -44,7 +44,8 @@ class Fields:
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self._get(key, default)
+        """Here null is false, as it is to transformers."""
+        value = self._get(key, default and not self.is_null(key))
         if not isinstance(value, bool):
             raise self.wrong(key, "it must be true or false")
         return value

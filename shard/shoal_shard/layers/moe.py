@@ -4,7 +4,7 @@ The ranks form `--ep-size` equal teams. Each team holds a run of the experts, an
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,12 @@ class ExpertNames:
     gate: str = "experts.{}.gate_proj"
     up: str = "experts.{}.up_proj"  # with the name of `gate`, it is the second half of that tensor's outputs
     down: str = "experts.{}.down_proj"
+    fused_block: str = "mlp"  # these two take the place of the first two where the experts are fused
+    fused_router: str = "gate"
+
+    def fused(self) -> "ExpertNames":
+        both = "experts.gate_up_proj"
+        return ExpertNames(self.fused_block, self.fused_router, both, both, "experts.down_proj")
 
     @property
     def stacked(self) -> bool:
@@ -42,9 +48,11 @@ class MixtureOfExperts(Stored):
 
     def __init__(self, parts: Parts, config: ModelConfig, layer_name: str, names: ExpertNames) -> None:
         super().__init__()
-        name, sizes = f"{layer_name}.{names.block}", config.experts
+        sizes = config.experts
         assert sizes is not None
-        self.parts, self.name, self.stacked = parts, name, names.stacked
+        names = names.fused() if sizes.fused else names
+        name = f"{layer_name}.{names.block}"
+        self.parts, self.name, self.stacked, self.fused = parts, name, names.stacked, sizes.fused
         self.routing = Routing(
             sizes.top_k,
             sizes.scoring,
@@ -111,9 +119,9 @@ class MixtureOfExperts(Stored):
             yield Slice(self.bias_name, (Share.whole(self.held.total),), self.bias, (-0.005, 0.005))
         for weight, projection in zip(self.weights, self.projections, strict=True):
             if self.stacked:
-                yield from weight.slices(
-                    Source(f"{self.name}.{projection.name}", projection.outputs, stack=(self.held,))
-                )
+                source = Source(f"{self.name}.{projection.name}", projection.outputs, stack=(self.held,))
+                for piece in weight.slices(source):  # A fused stack is a parameter, and not a layer with a `weight`.
+                    yield replace(piece, name=piece.name.replace(".weight", "")) if self.fused else piece
                 continue
             for expert in range(self.held.total):
                 held = self.held.start <= expert < self.held.stop

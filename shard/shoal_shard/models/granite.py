@@ -6,7 +6,15 @@ from shoal_shard.layers.parts import Parts
 from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.llama import llama_like
 
-_EXPERTS = ExpertNames("block_sparse_moe", "router.layer", gate="input_linear", up="input_linear", down="output_linear")
+_EXPERTS = ExpertNames(
+    "block_sparse_moe",
+    "router.layer",
+    gate="input_linear",
+    up="input_linear",
+    down="output_linear",
+    fused_block="block_sparse_moe",
+    fused_router="router",
+)
 
 
 def granite_moe(config: ModelConfig, parts: Parts) -> CausalLM:

@@ -92,6 +92,7 @@ def test_each_layer_gets_its_window(tmp_path, changes, windows):
         ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor` is 0.5"),
         ({"rope_interleaved": True}, "`rope_interleaved` is true"),
         ({"is_causal": False}, "`is_causal` is false"),
+        ({"is_causal": None}, "`is_causal` is null"),
         ({"sliding_window": 4096}, "`sliding_window` is 4096"),
         (MISTRAL | {"layer_types": ["full_attention"]}, "`layer_types` .* `num_hidden_layers` is 2"),
         (MISTRAL | {"layer_types": ["linear_attention"] * 2}, "`layer_types` .* supports full_attention"),

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from transformers import AutoModelForCausalLM
 
 from shoal_kernels.plain import PlainKernels
 from shoal_shard.checkpoint.loader import load_dummy
@@ -94,6 +95,29 @@ def test_the_published_spelling_of_a_config_gives_the_same_logits(folders, famil
     write_config(tmp_path, folders[family], **changes)
     (tmp_path / "model.safetensors").symlink_to(folders[family] / "model.safetensors")
     assert_matches_reference(chunked_logits(load(tmp_path)), reference_logits(folders[family], TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("family", "nulls"),
+    [
+        ("deepseek_v3", {"norm_topk_prob": None}),
+        ("granitemoe", {"attention_multiplier": None}),
+        ("llama", {"rope_parameters": SCALED | {"rope_type": "yarn", "rope_theta": 500.0, "truncate": None}}),
+    ],
+)
+def test_a_null_means_what_it_does_to_transformers(folders, family, nulls, tmp_path):
+    write_config(tmp_path, folders[family], **nulls)
+    (tmp_path / "model.safetensors").symlink_to(folders[family] / "model.safetensors")
+    assert_matches_reference(chunked_logits(load(tmp_path)), reference_logits(tmp_path, TOKENS))
+
+
+@pytest.mark.parametrize("family", SPARSE)
+def test_experts_saved_as_transformers_holds_them_give_the_same_logits(folders, family, tmp_path):
+    AutoModelForCausalLM.from_pretrained(folders[family]).save_pretrained(tmp_path, save_original_format=False)
+    for logits in on_ranks(lambda layout: chunked_logits(load(tmp_path, layout, ep_size=2)), ranks=4):
+        assert_matches_reference(logits, reference_logits(folders[family], TOKENS))
+    on_loading = (chunked_logits(load(folder, quantization="fp8")) for folder in (tmp_path, folders[family]))
+    assert torch.cosine_similarity(*on_loading).median() > 0.9
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
