@@ -26,6 +26,7 @@ TEXT_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _LFS_POINTER = b"version https://git-lfs"
 
 

@@ -1,10 +1,10 @@
 """From what the user typed as --model-path to a folder on this machine."""
 
-import codecs
+import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from shoal_shard.checkpoint import files
 from shoal_shard.errors import LaunchError
@@ -42,8 +42,16 @@ def text_files(folder: Path) -> dict[str, bytes]:
     """What a router needs of the checkpoint: its configs, tokenizer and chat template, by file name."""
     present = files.names_in(folder)
     names = [name for name in files.TEXT_FILES if name in present]
-    # A byte-order mark would fail the tokenizer's JSON parser, and a template would put it in every prompt.
-    return {name: files.read_bytes(folder / name).removeprefix(codecs.BOM_UTF8) for name in names}
+    names += sorted(path.relative_to(folder).as_posix() for path in folder.glob(files.NAMED_TEMPLATES))
+    return {name: _as_utf8(name, files.read_bytes(folder / name)) for name in names}
+
+
+def _as_utf8(name: str, contents: bytes) -> bytes:
+    """The tokenizer's parsers read nothing else, and a template would put a byte-order mark in every prompt."""
+    try:
+        return contents if name.endswith(".model") else contents.decode(json.detect_encoding(contents)).encode()
+    except UnicodeError:  # Token ids can still be served, and a router says which file is at fault.
+        return contents
 
 
 def _checked(folder: Path, weights: bool) -> Path:
@@ -80,6 +88,8 @@ def _download(name: str, weights: bool, revision: str | None) -> Path:
 
     listing = huggingface_hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT_S).siblings or []
     present = {file.rfilename for file in listing if "/" not in file.rfilename}
+    paths = [PurePosixPath(file.rfilename) for file in listing]
+    templates = {str(path) for path in paths if len(path.parts) == 2 and path.match(files.NAMED_TEMPLATES)}
     if files.CONFIG not in present:
         raise LaunchError(f"{name} on the hub has no {files.CONFIG}. {files.advice_without_weights(present)}")
     folder = Path(huggingface_hub.hf_hub_download(name, files.CONFIG, revision=revision)).parent
@@ -89,7 +99,7 @@ def _download(name: str, weights: bool, revision: str | None) -> Path:
         huggingface_hub.hf_hub_download(name, file, revision=folder.name)
 
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-        list(pool.map(fetch, present & {*files.TEXT_FILES, files.WEIGHTS_INDEX}))
+        list(pool.map(fetch, present & {*files.TEXT_FILES, files.WEIGHTS_INDEX} | templates))
         if weights:
             list(pool.map(fetch, files.weight_names(folder, present)))
     return folder

@@ -13,12 +13,14 @@ from shoal_shard.errors import LaunchError
 
 COMMIT = "c" * 40
 TEXT = {"config.json": b"{}", "tokenizer.json": b"{ }", "chat_template.jinja": "é".encode()}
+TEMPLATES = {"additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": "model-1.safetensors"}}).encode()}
 WEIGHTS = {"model-1.safetensors": b"weights"}
 CLUTTER = dict.fromkeys(["consolidated.safetensors", "original/config.json", "onnx/model.onnx", "README.md"], b"x")
 REPOSITORIES = {
     "owner/model": TEXT | INDEX | WEIGHTS | CLUTTER,
     "owner/gated": TEXT,
+    "owner/templates": TEXT | TEMPLATES | {f"original/{name}": b"x" for name in TEMPLATES},
     "owner/pickled": TEXT | {"pytorch_model.bin": b"x"},
     "owner/gguf": {"model.gguf": b"x"},
 }
@@ -47,9 +49,12 @@ def test_a_snapshot_of_links_gives_routers_only_its_text_files(tmp_path):
     assert text_files(locate(str(snapshot), weights=True)) == TEXT
 
 
-def test_routers_get_no_byte_order_marks(tmp_path):
-    marked = {name: contents.decode().encode("utf-8-sig") for name, contents in TEXT.items()}
-    assert text_files(write(tmp_path, marked)) == TEXT
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_routers_get_plain_utf8(tmp_path, encoding):
+    clean = TEXT | TEMPLATES | {"chat_template.jinja": "{{ 'é' }}".encode()}
+    saved = {name: contents.decode().encode(encoding) for name, contents in clean.items()}
+    binary = {"tokenizer.model": b"\n\0\0\0"}
+    assert text_files(write(tmp_path, saved | binary)) == clean | binary
 
 
 def test_a_config_is_enough_without_weights(tmp_path):
@@ -154,6 +159,12 @@ def test_a_hub_name_downloads_only_what_is_needed_and_then_works_offline(hub, tm
     assert "no complete copy" in incomplete
     for hub.down in (False, True):
         assert locate_each(hub, tmp_path, full) == [sorted(TEXT | INDEX | WEIGHTS)]
+
+
+def test_named_templates_are_downloaded_too(hub, tmp_path):
+    assert locate_each(hub, tmp_path, ("owner/templates", False, None)) == [
+        ["additional_chat_templates", *sorted(TEXT)]
+    ]
 
 
 def test_a_hub_name_that_cannot_be_served_is_refused_with_its_cause(hub, tmp_path):
