@@ -1,6 +1,7 @@
 """`shoal router`."""
 
 import asyncio
+import gc
 import json
 import logging
 import shlex
@@ -30,6 +31,7 @@ def run(settings: RouterSettings, cluster: ClusterSecurity, logs: LogSettings) -
         await serve(settings, announce, stop, cluster, Tally())
         return 0
 
+    gc.freeze()  # Or each full collection would hold the loop while it goes over all that was imported.
     return run_until_signalled("router", logs, route)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -74,11 +74,7 @@ class Fleet:
             await self._loader.close()
 
     def pick(
-        self,
-        model: ServedModel,
-        request: ShardRequest,
-        blocks: Callable[[], Sequence[int]],
-        refused: Container[ShardLink],
+        self, model: ServedModel, request: ShardRequest, blocks: Sequence[int], refused: Container[ShardLink]
     ) -> ShardLink | None:
         """A shard for a request that was prepared for `model`."""
         usable = [link for link in self.links.values() if link.can_take(model, request) and link not in refused]
@@ -86,7 +82,7 @@ class Fleet:
             return usable[0] if usable else None
         if self._settings.routing_policy == "round-robin":
             return usable[next(self._turns) % len(usable)]
-        return usable[choose([link.candidate() for link in usable], blocks())]
+        return usable[choose([link.candidate() for link in usable], blocks)]
 
     def check_salts_are_kept_apart(self) -> None:
         if self.serving and not any(link.keeps_salts_apart for link in self.links.values() if link.problem is None):

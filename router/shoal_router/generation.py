@@ -8,14 +8,13 @@ resumes after a pause for a client that fell behind.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 import grpc
 
-from shoal.blocks import block_hashes, salt_hash
 from shoal.client import ShoalError
 from shoal.v1.common_pb2 import FinishReason
 from shoal.v1.inference_pb2 import GenerateResponse
@@ -25,7 +24,9 @@ from shoal_router.link import ShardLink
 from shoal_router.model import ServedModel
 from shoal_router.output import Output
 from shoal_router.pacer import Pacer
+from shoal_router.prompt_scores import in_parts
 from shoal_router.settings import RouterSettings
+from shoal_router.slices import Slices
 from shoal_router.tally import FAILOVERS, FIRST_TOKEN, INTER_TOKEN, OUTPUT_TOKENS, PAUSES, Tally
 
 logger = logging.getLogger(__name__)
@@ -52,9 +53,18 @@ class Home:
 
 class Generation:
     def __init__(
-        self, output: Output, model: ServedModel, around: Surroundings, arrived_s: float, home: Home | None = None
+        self,
+        output: Output,
+        model: ServedModel,
+        around: Surroundings,
+        arrived_s: float,
+        blocks: Sequence[int] = (),
+        home: Home | None = None,
+        slices: Slices | None = None,
     ) -> None:
-        self._home = home
+        """The choices of a request share `slices`, since they all start at once, and may all end at once."""
+        self._blocks, self._home, self._slices = blocks, home, slices
+        self._prompt_scores: deque[TokenScore] = deque()
         self._output, self._model, self._around = output, model, around
         self._max_lag_tokens = around.settings.max_lag_tokens
         # While the stream waits for its turn, this many more tokens need no decision.
@@ -75,9 +85,19 @@ class Generation:
         """Closing this, or cancelling the task that reads it, cancels the request on its shard."""
         output = self._output
         try:
-            while not output.finish_reason:
-                if output.unsent_tokens:
+            while True:
+                if self._slices:
+                    await self._slices.wait()
+                if output.unsent_tokens or output.finish_reason:
+                    if self._prompt_scores:
+                        slices = self._slices or Slices()
+                        for part in in_parts(self._prompt_scores, output):
+                            yield part
+                            await slices.wait()
+                    is_last = bool(output.finish_reason)
                     yield self._take()
+                    if is_last:
+                        return
                 elif self._error:
                     raise self._error
                 elif self._place is None and not self._submit():
@@ -86,7 +106,6 @@ class Generation:
                     # Even with tokens at hand: the pacer decides when they go out.
                     await self._news.wait()
                     self._news.clear()
-            yield self._take()
         finally:
             self._leave_shard()
 
@@ -101,7 +120,7 @@ class Generation:
             self._output.cached_tokens = cached_tokens
 
     def on_prompt_score(self, score: TokenScore) -> None:
-        self._output.add_prompt_score(score)
+        self._prompt_scores.append(score)
 
     def on_score(self, score: TokenScore) -> None:
         self._output.add_score(score)
@@ -173,11 +192,11 @@ class Generation:
         request = self._output.request
         link = self._home.link if self._home else None
         if link is None or link in self._refusals or not link.can_take(self._model, request):
-            blocks = partial(block_hashes, request.prompt_ids, salt_hash(request.cache_salt))
-            link = self._around.fleet.pick(self._model, request, blocks, self._refusals)
+            link = self._around.fleet.pick(self._model, request, self._blocks, self._refusals)
         if self._home:
             self._home.link = link
         if link:
+            self._prompt_scores.clear()  # Those of a shard that was lost before its first token.
             self._place = link, link.requests.submit(self._output.remainder(), self)
             self.shard_address = link.address
         return link is not None

@@ -9,44 +9,64 @@ import grpc
 from shoal.client import REQUEST_ID_HEADER, ShoalError
 from shoal.limits import InvalidRequest
 from shoal.v1 import inference_pb2 as pb
-from shoal.v1.inference_pb2_grpc import InferenceServiceServicer
+from shoal_router import wire
+from shoal_router.prompt_scores import is_prompt_scores
 from shoal_router.request import request_id_from
 from shoal_router.router import Router
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 # The message travels in a trailer, where escaping may triple it, and clients drop trailers of over 8 KiB.
 MAX_DETAILS_BYTES = 2400
 
 
-class InferenceService(InferenceServiceServicer):
+class InferenceService:
+    """What can be large comes and goes as bytes, since gRPC would parse and serialize it on the loop, all at once."""
+
     def __init__(self, router: Router) -> None:
         self._router = router
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+    def add_to(self, server: grpc.aio.Server) -> None:
+        unary = grpc.unary_unary_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Generate": grpc.unary_stream_rpc_method_handler(self.Generate),
+            "Tokenize": unary(self.Tokenize),
+            "Detokenize": unary(self.Detokenize),
+            "GetModelInfo": unary(self.GetModelInfo),
+            "GetStatus": unary(self.GetStatus),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, methods)])
+
+    async def Generate(self, request: bytes, context: Context) -> None:
         # Writing, unlike yielding, keeps the wait inside the block, so a cancel or a deadline unwinds it at once.
         async with _as_status(context):
             chosen = next((value for key, value in context.invocation_metadata() or () if key == REQUEST_ID_HEADER), "")
             request_id = request_id_from(str(chosen))
             context.set_trailing_metadata(((REQUEST_ID_HEADER, request_id),))
+            held: dict[int, list[bytes]] = {}  # Prompt scores, by choice. Messages that are joined read as one.
             async with self._router.generate(request, request_id) as responses:
                 async for response in responses:
-                    await context.write(response)
+                    data = response.SerializeToString()
+                    if is_prompt_scores(response):
+                        held.setdefault(response.index, []).append(data)
+                    else:
+                        await context.write(b"".join([*held.pop(response.index, ()), data]) if held else data)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+    async def Tokenize(self, request: bytes, context: Context) -> bytes:
         async with _as_status(context):
-            return await self._router.tokenize(request)
+            return await self._router.answer(wire.tokenize, request)
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+    async def Detokenize(self, request: bytes, context: Context) -> bytes:
         async with _as_status(context):
-            return await self._router.detokenize(request)
+            return await self._router.answer(wire.detokenize, request)
 
-    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
+    async def GetModelInfo(self, request: bytes, context: Context) -> bytes:
         async with _as_status(context):
-            return self._router.model_info()
+            return self._router.model_info().SerializeToString()
 
-    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
-        return await self._router.status()
+    async def GetStatus(self, request: bytes, context: Context) -> bytes:
+        return (await self._router.status()).SerializeToString()
 
 
 @asynccontextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import operator
+import time
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -12,8 +13,10 @@ import grpc
 from shoal.client import ShoalError
 from shoal.v1 import shard_pb2 as pb
 from shoal.v1.common_pb2 import FinishReason
+from shoal_router.slices import SLICE_S
 
-SUBMIT_BYTES = 16 * 2**20
+SUBMIT_BYTES = 2**19
+_BATCH_TOKENS = 64
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
@@ -68,7 +71,7 @@ class Multiplexer:
         while not (self._outbox or self._cancelled):
             self._has_mail.clear()
             await self._has_mail.wait()
-        # A failover brings many long requests at once, which together could exceed the largest message.
+        # A batch or a failover brings many long requests at once, and one message of them all would hold the loop.
         while self._outbox and size_bytes < SUBMIT_BYTES:
             size_bytes += self._outbox[0].ByteSize()
             message.submit.append(self._outbox.popleft())
@@ -98,10 +101,11 @@ class Multiplexer:
             # First tokens are written to their clients before the rest of the step is looked at.
             self._without_tokens -= new
             is_new, tokens = list(map(new.__contains__, ids)), list(tokens)
-            self._hand_over(itertools.compress(tokens, is_new), bool(drafts), [f for f in finishes if f.id in new])
+            first_finishes = [finish for finish in finishes if finish.id in new]
+            await self._hand_over(itertools.compress(tokens, is_new), bool(drafts), first_finishes)
             await asyncio.sleep(0)
             tokens = itertools.compress(tokens, map(operator.not_, is_new))
-        self._hand_over(tokens, bool(drafts), finishes)
+        await self._hand_over(tokens, bool(drafts), finishes)
 
     def lose_all(self, problem: str, death: str | None) -> None:
         receivers, self._receivers = self._receivers, {}
@@ -111,8 +115,19 @@ class Multiplexer:
         for receiver in receivers.values():
             receiver.on_lost(problem, death)
 
-    def _hand_over(self, tokens: Iterable[tuple[Any, ...]], has_drafts: bool, finishes: list[pb.Finish]) -> None:
-        """Nothing may run between a token and its finish, or a request that has ended would be cancelled too."""
+    async def _hand_over(self, tokens: Iterable[tuple[Any, ...]], has_drafts: bool, finishes: list[pb.Finish]) -> None:
+        """With scores or stop strings, the tokens of one large request can take longer than the loop may be held."""
+        tokens, started_s = iter(tokens), time.monotonic()
+        while batch := list(itertools.islice(tokens, _BATCH_TOKENS)):
+            if time.monotonic() - started_s > SLICE_S:
+                # A request that has ended on the shard as well needs no cancel.
+                self._cancelled.difference_update(finish.id for finish in finishes)
+                await asyncio.sleep(0)
+                started_s = time.monotonic()
+            self._hand_over_tokens(batch, has_drafts)
+        self._hand_over_finishes(finishes)
+
+    def _hand_over_tokens(self, tokens: list[tuple[Any, ...]], has_drafts: bool) -> None:
         find = self._receivers.get
         if has_drafts:
             for stream_id, token_id, accepted, rejected in tokens:
@@ -123,6 +138,8 @@ class Multiplexer:
             for stream_id, token_id in tokens:
                 if receiver := find(stream_id):
                     receiver.on_token(token_id)
+
+    def _hand_over_finishes(self, finishes: list[pb.Finish]) -> None:
         for finish in finishes:
             self._cancelled.discard(finish.id)
             self._without_tokens.discard(finish.id)

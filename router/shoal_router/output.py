@@ -24,7 +24,7 @@ class Output:
         after, tags = () if prepared.is_chat else request.prompt_ids, prepared.markup.tags
         self._detokenizer = tokenizer and Detokenizer(tokenizer, after, tokenizer.pieces_showing(tags))
         self._answer = Answer(prepared.markup, prepared.stop)
-        self._index, self._owes_echo = prepared.index, prepared.echo
+        self.index, self._owes_echo = prepared.index, prepared.echo
         self._has_stop_strings, self._continuous_usage = bool(prepared.stop), prepared.continuous_usage
         # Special tokens that a stop string spells. The shard would stop at them within the reasoning too.
         spelt = tokenizer.special_ids(prepared.stop) if tokenizer and not prepared.markup.stop_in_reasoning else ()
@@ -42,7 +42,6 @@ class Output:
         self._scores: deque[TokenScore] = deque()
         self._token_starts = [0]  # Where each token starts in the raw text, for as long as that may be reasoning.
         self._unsent_logprobs: list[TokenLogprob] = []
-        self._prompt_logprobs: list[TokenLogprob] = []
 
     @property
     def unsent_tokens(self) -> int:
@@ -60,13 +59,7 @@ class Output:
         request.MergeFrom(self.request)
         if self.token_ids:
             request.sampling.prompt_logprobs = False
-        else:
-            self._prompt_logprobs.clear()
         return request
-
-    def add_prompt_score(self, score: TokenScore) -> None:
-        token_id = self.request.prompt_ids[len(self._prompt_logprobs) + 1]
-        self._prompt_logprobs.append(self._scored(token_id, score))
 
     def add_score(self, score: TokenScore) -> None:
         """A score comes before its token."""
@@ -75,7 +68,7 @@ class Output:
     def add_token(self, token_id: int) -> None:
         self.token_ids.append(token_id)
         if self._scores:
-            self._unsent_logprobs.append(self._scored(token_id, self._scores.popleft()))
+            self._unsent_logprobs.append(self.scored(token_id, self._scores.popleft()))
         if token_id in self.stop_token_ids or (token_id in self._answer_stop_ids and self._may_stop_answer()):
             self._decode(len(self.token_ids) - 1)
             self._decoded_tokens += 1  # It adds no text.
@@ -97,15 +90,14 @@ class Output:
         self._decode(len(self.token_ids))
         response = GenerateResponse(token_ids=self.token_ids[self._sent_tokens :])
         self._sent_tokens = len(self.token_ids)
-        if self._index:
-            response.index = self._index
+        if self.index:
+            response.index = self.index
         if self._owes_echo:
             response.prompt_token_ids.extend(self.request.prompt_ids)
             self._owes_echo = False
-        if self._unsent_logprobs or self._prompt_logprobs:
+        if self._unsent_logprobs:
             response.logprobs.extend(self._unsent_logprobs)
-            response.prompt_logprobs.extend(self._prompt_logprobs)
-            self._unsent_logprobs, self._prompt_logprobs = [], []
+            self._unsent_logprobs = []
         if self.finish_reason:
             response.finish_reason = self.finish_reason
             response.stop_string = self._answer.stop_string
@@ -144,7 +136,7 @@ class Output:
         if self._has_stop_strings and self._answer.stop_string:
             self.finish_reason = FINISH_REASON_STOP
 
-    def _scored(self, token_id: int, score: TokenScore) -> TokenLogprob:
+    def scored(self, token_id: int, score: TokenScore) -> TokenLogprob:
         scored = self._logprob(token_id, score.logprob)
         scored.top.extend(map(self._logprob, score.top_token_ids, score.top_logprobs))
         return scored

@@ -10,6 +10,7 @@ from concurrent.futures import Executor
 from copy import copy
 from dataclasses import dataclass
 
+from shoal.blocks import block_hashes, salt_hash
 from shoal.client import REQUEST_ID_HEADER
 from shoal.limits import (
     MAX_LOGIT_BIASES,
@@ -24,6 +25,7 @@ from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
 from shoal_router.chat import has_format, is_constrained, must_call, render
 from shoal_router.grammar import build_grammar
 from shoal_router.model import ServedModel
+from shoal_router.schema_check import SchemaCheck
 from shoal_router.text.markup import Markup
 
 MAX_REQUEST_BYTES = 32 * 2**20
@@ -37,6 +39,7 @@ MAX_CHARACTERS_PER_TOKEN = 32
 ALWAYS_ALLOWED_CHARACTERS = 2**20
 # Less text than this is tokenized sooner than a thread could take it over and hand it back.
 INLINE_CHARACTERS = 512
+INLINE_TOKENS = 8192
 
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _PLAIN = Markup("no", None)
@@ -54,6 +57,9 @@ class Prepared:
     index: int = 0
     echo: bool = False
     continuous_usage: bool = False
+    n: int = 1  # The choices that its prompt has.
+    blocks: Sequence[int] = ()  # The prompt's hashes, by which a shard is chosen.
+    check: SchemaCheck | None = None
 
 
 def request_id_from(header: str | None, prefix: str = "") -> str:
@@ -63,38 +69,38 @@ def request_id_from(header: str | None, prefix: str = "") -> str:
     return header or prefix + os.urandom(16).hex()
 
 
-def count_choices(request: GenerateRequest) -> tuple[int, int]:
-    """The number of prompts, and of choices for each."""
+def _choices_per_prompt(request: GenerateRequest) -> int:
     prompts, n = len(request.batch) or 1, request.n if request.HasField("n") else 1
     check_range("n", n, 1, MAX_N)
     if prompts * n > MAX_CHOICES:
         raise InvalidRequest("batch", f"asks for {prompts} x {n} choices, and the limit is {MAX_CHOICES}")
-    return prompts, n
+    return n
 
 
 async def prepare(request: GenerateRequest, model: ServedModel, request_id: str, compilers: Executor) -> list[Prepared]:
     """Raises InvalidRequest, naming a field of `request`. `compilers` are the threads that may check a grammar."""
     if is_constrained(request):
-        return await asyncio.wrap_future(compilers.submit(_prepare, request, model, request_id))
-    if request.messages or request.batch or request.n > 1 or len(request.prompt) >= INLINE_CHARACTERS:
-        return await asyncio.to_thread(_prepare, request, model, request_id)
-    return _prepare(request, model, request_id)
+        return await asyncio.wrap_future(compilers.submit(prepare_now, request, model, request_id))
+    is_long = len(request.prompt) >= INLINE_CHARACTERS or len(request.token_ids) >= INLINE_TOKENS
+    if is_long or request.messages or request.batch or request.n > 1:
+        return await asyncio.to_thread(prepare_now, request, model, request_id)
+    return prepare_now(request, model, request_id)
 
 
-async def tokenize(request: TokenizeRequest, model: ServedModel) -> Sequence[int]:
+def tokenize_now(request: TokenizeRequest, model: ServedModel) -> Sequence[int]:
     only_one({"prompt": request.HasField("prompt"), "messages": bool(request.messages)})
-    same = GenerateRequest(**{field.name: value for field, value in request.ListFields()})
-    prompts, _ = await asyncio.to_thread(_encode, same, model)
+    prompts, _ = _encode(GenerateRequest(**{field.name: value for field, value in request.ListFields()}), model)
     return next(iter(prompts))[1]
 
 
-def _prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> list[Prepared]:
-    _, n = count_choices(request)
-    _check_count("stop_token_ids", len(request.sampling.stop_token_ids), MAX_STOP_TOKEN_IDS)
-    _check_count("logit_bias", len(request.sampling.logit_bias), MAX_LOGIT_BIASES)
+def prepare_now(request: GenerateRequest, model: ServedModel, request_id: str) -> list[Prepared]:
+    n = _choices_per_prompt(request)
+    check_count("stop_token_ids", len(request.sampling.stop_token_ids), MAX_STOP_TOKEN_IDS)
+    check_count("logit_bias", len(request.sampling.logit_bias), MAX_LOGIT_BIASES)
     stop = _stop_strings(request.sampling, model)
     prompts, markup = _encode(request, model)
     grammar = build_grammar(request, markup, model) if is_constrained(request) else ""
+    check = SchemaCheck.of(request, markup)
     # A salt is a secret of any length, so shards get its digest.
     salt = request.cache_salt and hashlib.sha256(request.cache_salt.encode()).hexdigest()
     choices: list[Prepared] = []
@@ -114,11 +120,12 @@ def _prepare(request: GenerateRequest, model: ServedModel, request_id: str) -> l
         if (total_bytes := total_bytes + n * first.ByteSize()) > MAX_REQUEST_BYTES:
             problem = f"makes over {MAX_REQUEST_BYTES} bytes of prompts and grammars; send several smaller requests"
             raise InvalidRequest("batch" if request.batch else "n", problem)
+        blocks, is_chat = block_hashes(first.prompt_ids, salt_hash(salt)), source == "messages"
+        alike = request.echo, request.continuous_usage, n, blocks, check
         for offset in range(n):
             each = copy(first) if offset else first
             each.sampling.seed = (sampling.seed + offset) % 2**64
-            is_chat, index = source == "messages", len(choices)
-            choices.append(Prepared(each, stop, is_chat, markup, index, request.echo, request.continuous_usage))
+            choices.append(Prepared(each, stop, is_chat, markup, len(choices), *alike))
     return choices
 
 
@@ -131,7 +138,7 @@ def only_one(inputs: dict[str, bool]) -> str:
     return given[0]
 
 
-def _check_count(field: str, count: int, most: int) -> None:
+def check_count(field: str, count: int, most: int) -> None:
     if count > most:
         raise InvalidRequest(field, f"has {count} entries, and the limit is {most}")
 
@@ -141,7 +148,7 @@ def _encode(request: GenerateRequest, model: ServedModel) -> tuple[Iterable[tupl
     given = {"messages": request.messages, "token_ids": request.token_ids, "batch": request.batch}
     source = only_one({"prompt": request.HasField("prompt")} | {field: bool(value) for field, value in given.items()})
     if source == "messages":
-        _check_count("messages", len(request.messages), MAX_MESSAGES)
+        check_count("messages", len(request.messages), MAX_MESSAGES)
         _not_too_long("messages", "".join(message.content for message in request.messages), model)
         text, markup = render(request, model)
         return [(source, model.tokenizer_for(source).encode_rendered(_not_too_long(source, text, model)))], markup
@@ -179,7 +186,7 @@ def _not_too_long(field: str, text: str, model: ServedModel) -> str:
 def _stop_strings(sampling: Sampling, model: ServedModel) -> tuple[str, ...]:
     if not sampling.stop:
         return ()
-    _check_count("stop", len(sampling.stop), MAX_STOP_STRINGS)
+    check_count("stop", len(sampling.stop), MAX_STOP_STRINGS)
     stops = tuple(filter(None, sampling.stop))  # Some clients send "" for none.
     if stops:
         model.tokenizer_for("stop")

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 
 import grpc
@@ -11,23 +11,24 @@ import grpc
 from shoal import __version__
 from shoal.client import ShoalError
 from shoal.grammars import grammar_threads
-from shoal.limits import InvalidRequest, check_token_ids
+from shoal.limits import InvalidRequest
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from shoal_router import wire
 from shoal_router.fleet import Fleet
 from shoal_router.generation import Generation, Home, Surroundings
 from shoal_router.interleave import interleave
+from shoal_router.model import ServedModel
+from shoal_router.offload import INLINE_BYTES, Offload
 from shoal_router.output import Output
 from shoal_router.pacer import Pacer
-from shoal_router.request import count_choices, prepare, tokenize
-from shoal_router.schema_check import SchemaCheck
+from shoal_router.request import Prepared, prepare
 from shoal_router.settings import RouterSettings
+from shoal_router.slices import Slices
 from shoal_router.tally import CACHED_TOKENS, OPEN_STREAMS, OUTCOMES, PROMPT_TOKENS, REQUESTS, Tally
-from shoal_router.text.detokenizer import detokenize
 
 logger = logging.getLogger(__name__)
 
-MAX_DETOKENIZE_TOKENS = 2**22
 FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
 
 
@@ -35,6 +36,7 @@ class Router:
     def __init__(self, fleet: Fleet, settings: RouterSettings, tally: Tally) -> None:
         self.fleet, self.tally = fleet, tally
         self._around = Surroundings(fleet, Pacer(), tally, settings)
+        self.offload = Offload()
         self._compilers = grammar_threads()
         self._max_streams = settings.max_streams
         self._open_streams = 0  # With those that are still being tokenized.
@@ -50,25 +52,34 @@ class Router:
 
     @asynccontextmanager
     async def generate(
-        self, request: pb.GenerateRequest, request_id: str
+        self, request: pb.GenerateRequest | bytes, request_id: str
     ) -> AsyncIterator[AsyncGenerator[pb.GenerateResponse, None]]:
-        """Gives the stream of responses. Leaving the block, in whatever way, ends the work on the shard."""
-        arrived_s, failure, streams = time.monotonic(), None, 0
+        """Gives the stream of responses. Leaving the block, in whatever way, ends the work on the shard.
+
+        A choice's `prompt_logprobs` come ahead of its first response, a few at a time, in responses of their own.
+        """
+        arrived_s, failure, streams, slices = time.monotonic(), None, 0, Slices()
         choices: dict[Generation, Output] = {}
         try:
             self.check_serving()
-            if request.cache_salt:
+            streams = self._reserve(1, held=0)  # How many it needs is known only once it has been read.
+            model, home = self.fleet.model, None
+            all_prepared = await self._prepare(request, model, request_id)
+            streams = self._reserve(len(all_prepared), held=streams)
+            if all_prepared[0].shard_request.cache_salt:
                 self.fleet.check_salts_are_kept_apart()
-            prompts, n = count_choices(request)
-            streams = self._reserve(prompts * n)
-            model, homes = self.fleet.model, [Home() if n > 1 else None for _ in range(prompts)]
-            all_prepared = await prepare(request, model, request_id, self._compilers)
+            shared = slices if streams > 1 else None
             for prepared in all_prepared:
+                if prepared.n > 1 and prepared.index % prepared.n == 0:
+                    home = Home()
                 output = Output(prepared, model.tokenizer)
-                choices[Generation(output, model, self._around, arrived_s, homes[prepared.index // n])] = output
-            self._generations.update(choices)
+                generation = Generation(output, model, self._around, arrived_s, prepared.blocks, home, shared)
+                choices[generation] = output
+                self._generations.add(generation)
+                if shared:
+                    await shared.wait()
             each = [generation.responses() for generation in choices]
-            if check := SchemaCheck.of(request, all_prepared[0].markup):
+            if check := all_prepared[0].check:
                 each = [check.passing(responses, self._compilers) for responses in each]
             async with aclosing(each[0] if len(each) == 1 else interleave(each)) as responses:
                 yield responses
@@ -77,26 +88,23 @@ class Router:
             raise
         finally:
             self._generations.difference_update(choices)
-            self._open_streams -= streams
-            self.tally.add(OPEN_STREAMS, -streams)
-            self._stream_ended.set()
             duration_s = time.monotonic() - arrived_s
-            for generation, output in choices.items():
-                self._record(request_id, _outcome(output, failure), output, generation.shard_address, duration_s)
-            if not choices:
-                self._record(request_id, _outcome(None, failure), None, "", duration_s)
+            try:
+                for generation, output in choices.items():
+                    self._record(request_id, _outcome(output, failure), output, generation.shard_address, duration_s)
+                    if streams > 1:
+                        await slices.wait()
+                if not choices:
+                    self._record(request_id, _outcome(None, failure), None, "", duration_s)
+            finally:
+                self._open_streams -= streams
+                self.tally.add(OPEN_STREAMS, -streams)
+                self._stream_ended.set()
 
-    async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
-        return pb.TokenizeResponse(token_ids=await tokenize(request, self.fleet.model))
-
-    async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
-        model, token_ids = self.fleet.model, request.token_ids
-        tokenizer = model.tokenizer_for("Detokenize")
-        if len(token_ids) > MAX_DETOKENIZE_TOKENS:
-            raise InvalidRequest("token_ids", f"has {len(token_ids)} entries, and the limit is {MAX_DETOKENIZE_TOKENS}")
-        await asyncio.to_thread(check_token_ids, "token_ids", token_ids, model.info.vocab_size)
-        text = await asyncio.to_thread(detokenize, tokenizer, token_ids, not request.skip_special_tokens)
-        return pb.DetokenizeResponse(text=text)
+    async def answer(self, method: Callable[[ServedModel, bytes], bytes], request: bytes) -> bytes:
+        """For `wire.tokenize` and `wire.detokenize`."""
+        run = self.offload.run if len(request) > INLINE_BYTES else asyncio.to_thread
+        return await run(method, self.fleet.model, request)
 
     def model_info(self) -> pb.GetModelInfoResponse:
         model = self.fleet.model
@@ -128,15 +136,25 @@ class Router:
         for generation in self._generations:
             generation.fail(ShoalError(grpc.StatusCode.UNAVAILABLE, "The router shut down before the output ended"))
 
-    def _reserve(self, streams: int) -> int:
+    async def _prepare(
+        self, request: pb.GenerateRequest | bytes, model: ServedModel, request_id: str
+    ) -> list[Prepared]:
+        if isinstance(request, bytes):
+            if len(request) > INLINE_BYTES:
+                return await self.offload.run(wire.prepare, model, request, request_id)
+            request = wire.parse(pb.GenerateRequest, request)
+        return await prepare(request, model, request_id, self._compilers)
+
+    def _reserve(self, streams: int, held: int) -> int:
+        """Raises a request's share from `held` to `streams`."""
         if streams > self._max_streams:
             raise InvalidRequest("n", f"makes {streams} choices in all, and --max-streams is {self._max_streams}")
-        if self._open_streams + streams > self._max_streams:
+        if self._open_streams + streams - held > self._max_streams:
             advice = "Try again later, or raise --max-streams or --workers"
             problem = f"The router would have more than {self._max_streams} streams open, which is its limit. {advice}"
             raise ShoalError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
-        self._open_streams += streams
-        self.tally.add(OPEN_STREAMS, streams)
+        self._open_streams += streams - held
+        self.tally.add(OPEN_STREAMS, streams - held)
         return streams
 
     def _record(self, request_id: str, outcome: str, output: Output | None, shard: str, duration_s: float) -> None:

@@ -12,10 +12,8 @@ from grpc_reflection.v1alpha import reflection
 
 from shoal.security import ClusterSecurity, interceptors
 from shoal.transport import SERVER_OPTIONS, bind
-from shoal.v1 import inference_pb2
-from shoal.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from shoal_router.fleet import Fleet
-from shoal_router.grpc_service import InferenceService
+from shoal_router.grpc_service import SERVICE_NAME, InferenceService
 from shoal_router.http.app import make_app
 from shoal_router.http.listener import listen_http
 from shoal_router.request import MAX_REQUEST_BYTES
@@ -25,7 +23,6 @@ from shoal_router.tally import Tally
 
 logger = logging.getLogger(__name__)
 
-SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
 # After the drain, how long last responses get to reach their clients.
 CLOSE_TIMEOUT_S = 1.0
 
@@ -69,6 +66,7 @@ async def serve(
 
     await report_health()
     async with AsyncExitStack() as listeners:
+        listeners.push_async_callback(router.offload.close)
         app = make_app(router, settings.api_key)
         http_port = await listen_http(app, settings, listeners, CLOSE_TIMEOUT_S, shared=settings.workers > 1)
         grpc_port = await _listen_grpc(router, health_service, settings, listeners)
@@ -91,7 +89,7 @@ async def _listen_grpc(
     shared = settings.workers > 1
     options = dict(SERVER_OPTIONS) | {"grpc.so_reuseport": shared, "grpc.max_receive_message_length": MAX_REQUEST_BYTES}
     server = grpc.aio.server(options=list(options.items()), interceptors=interceptors(settings.api_key, "API key"))
-    add_InferenceServiceServicer_to_server(InferenceService(router), server)
+    InferenceService(router).add_to(server)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
     port = bind(server, settings.host, settings.grpc_port, settings.tls, shared=shared)

@@ -5,6 +5,7 @@ A worker is this module run as a program. It reads its orders from standard inpu
 """
 
 import asyncio
+import gc
 import json
 import logging
 import mmap
@@ -107,6 +108,7 @@ async def _work() -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     index, table_fd, (routing, cluster, logs) = json.loads(sys.stdin.readline())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.freeze()  # Or each full collection would hold the loop while it goes over all that was imported.
     configure_logging(f"router {index}", LogSettings(**logs))
     await serve(
         RouterSettings(**routing | {"shard": tuple(routing["shard"])}),

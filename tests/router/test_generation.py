@@ -57,7 +57,7 @@ def test_a_stalled_client_frees_the_shard_and_resumes_even_through_a_full_queue(
 
     async def scenario():
         async with router_for(shard) as router, router.generate(request(0, prompt_logprobs=True), "a") as stream:
-            responses = [await anext(stream)]
+            scores, responses = await anext(stream), [await anext(stream)]
             shard.script = range(30, 70)
             await until(lambda: not shard.running_requests)
             responses.append(await anext(stream))
@@ -65,10 +65,10 @@ def test_a_stalled_client_frees_the_shard_and_resumes_even_through_a_full_queue(
             resumed = asyncio.ensure_future(anext(stream))
             await until(lambda: len(shard.submitted) == 2)
             shard.max_requests = 1
-            return [*responses, await resumed, *[response async for response in stream]]
+            return [scores, *responses, await resumed, *[response async for response in stream]]
 
     responses = harness.run(scenario())
-    assert len(responses[1].token_ids) == MAX_LAG_TOKENS
+    assert len(responses[2].token_ids) == MAX_LAG_TOKENS
     assert tokens_of(responses) == [*range(30, 42), 2]
     assert [list(sent.output_ids) for sent in shard.submitted] == [[], *[list(range(30, 39))] * 2]
     assert sum(len(response.prompt_logprobs) for response in responses) == 1

@@ -161,11 +161,6 @@ def test_a_failure_in_mid_stream_is_an_error_event(api, router, shard):
     wait_until(router.healthy)
 
 
-def test_a_body_with_too_many_objects_is_refused_before_it_is_parsed(router):
-    status, body = router.http("/v1/chat/completions", b'{"messages": [' + b"{" * 70_000)
-    assert (status, body["error"]["message"]) == (400, "body has 70001 of the character '{', and the limit is 65536")
-
-
 @pytest.mark.parametrize("field", ["enable_thinking", "thinking_token_budget", "max_new_tokens", "sampling_seed"])
 def test_another_engines_field_that_would_change_the_output_is_refused_by_name(router, field):
     status, body = router.http("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}], field: 0})

@@ -1,13 +1,11 @@
 """The HTTP routes, server-sent events, and failures as OpenAI's error bodies."""
 
-import json
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from http import HTTPStatus
-from typing import TypeVar
 
 import grpc
 from aiohttp import web
@@ -17,15 +15,18 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from shoal.client import REQUEST_ID_HEADER, ShoalError
 from shoal.limits import InvalidRequest
 from shoal.security import is_authorized, refusal
-from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from shoal.v1.inference_pb2 import GenerateResponse
 from shoal_router.chat import Json
 from shoal_router.http.bodies import Body
+from shoal_router.http.completions import CompletionReply
 from shoal_router.http.openai import ChatBody, CompletionBody
-from shoal_router.http.replies import ChatReply, CompletionReply, Reply
+from shoal_router.http.reading import read
+from shoal_router.http.replies import ChatReply, Reply
 from shoal_router.http.sglang import GenerateBody, GenerateReply
+from shoal_router.http.writing import BLOCK_CHARACTERS, event_parts, json_parts, next_block, write
 from shoal_router.metrics import Metrics
-from shoal_router.model import ServedModel
-from shoal_router.request import MAX_REQUEST_BYTES, request_id_from
+from shoal_router.prompt_scores import is_prompt_scores
+from shoal_router.request import request_id_from
 from shoal_router.router import Router
 
 logger = logging.getLogger(__name__)
@@ -38,15 +39,14 @@ _HTTP_STATUS = {
 }
 # The last of these keeps nginx from holding events back.
 _EVENT_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_JSON_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
 _REQUEST_ID = web.RequestKey(REQUEST_ID_HEADER, str)
-
-SomeBody = TypeVar("SomeBody", bound=Body)
 
 
 def make_app(router: Router, api_key: str | None) -> web.Application:
     routes = _Routes(router)
     guards = [_require_key(api_key)] if api_key else []
-    app = web.Application(middlewares=[_error_bodies, *guards], client_max_size=MAX_REQUEST_BYTES)
+    app = web.Application(middlewares=[_error_bodies, *guards])
     app.on_response_prepare.append(_name_response)
     app.router.add_post("/v1/completions", routes.completions)
     app.router.add_post("/v1/chat/completions", routes.chat_completions)
@@ -111,63 +111,74 @@ class _Routes:
         return await self._generate(request, "", GenerateBody, GenerateReply)
 
     async def _generate(
-        self,
-        request: web.Request,
-        id_prefix: str,
-        body_type: type[SomeBody],
-        reply_type: Callable[[ServedModel, str, GenerateRequest, SomeBody], Reply],
+        self, request: web.Request, id_prefix: str, body_type: type[Body], reply_type: type[Reply]
     ) -> web.StreamResponse:
         request[_REQUEST_ID] = request_id = request_id_from(request.headers.get(REQUEST_ID_HEADER), id_prefix)
-        body = body_type.parse(await request.read())
-        events = web.StreamResponse(headers=_EVENT_HEADERS)
-        last_event = b""
-        asked = body.to_request()
-        reply = reply_type(self._router.fleet.model, request_id, asked, body)
+        asked, wanted = await read(request, body_type, self._router)
+        reply = reply_type(self._router.fleet.model, request_id, wanted)
+        answer = web.StreamResponse(headers=_EVENT_HEADERS if wanted.stream else _JSON_HEADERS)
+        last_events = []
         try:
             async with self._router.generate(asked, request_id) as responses:
-                if not body.stream:
-                    return web.json_response(reply.whole(await _merge(responses)))
-                await _stream(request, events, reply, responses)
+                await reply.get_ready()
+                if not wanted.stream:
+                    return await _send_whole(request, answer, reply.whole(await _merge(responses)))
+                await _stream(request, answer, reply, responses)
         except InvalidRequest as error:
-            raise error.at(body.spelling(error.field)) from None
+            raise error.at(wanted.spelling(error.field)) from None
         except ConnectionError:  # The client has left.
-            return events
+            return answer
         except Exception as error:
-            if not events.prepared:
+            if not (answer.prepared and wanted.stream):
                 raise
-            last_event = _event(_describe(error)[1])
+            last_events.append(_describe(error)[1])
         with suppress(ConnectionError):
-            await events.write_eof(last_event + b"data: [DONE]\n\n")
-        return events
+            await answer.write_eof(f"{''.join(event_parts(last_events))}data: [DONE]\n\n".encode())
+        return answer
 
 
 async def _merge(responses: AsyncIterator[GenerateResponse]) -> list[GenerateResponse]:
     """One response for each choice, in order."""
     wholes: defaultdict[int, GenerateResponse] = defaultdict(GenerateResponse)
-    texts: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
+    texts: defaultdict[int, list[str]] = defaultdict(list)
+    thoughts: defaultdict[int, list[str]] = defaultdict(list)
     async for response in responses:
-        wholes[response.index].MergeFrom(response)
-        texts[response.index].append((response.text, response.reasoning))
-    for index, whole in wholes.items():
-        whole.text, whole.reasoning = map("".join, zip(*texts[index], strict=True))
+        whole = wholes[index := response.index]
+        whole.MergeFrom(response)
+        texts[index].append(response.text)
+        thoughts[index].append(response.reasoning)
+        if response.finish_reason:
+            whole.text, whole.reasoning = "".join(texts.pop(index)), "".join(thoughts.pop(index))
     return [wholes[index] for index in sorted(wholes)]
+
+
+async def _send_whole(request: web.Request, answer: web.StreamResponse, whole: object) -> web.StreamResponse:
+    parts = json_parts(whole)
+    if len(block := next_block(parts)) < BLOCK_CHARACTERS:
+        return web.Response(body=block, headers=_JSON_HEADERS)
+    await answer.prepare(request)
+    await answer.write(block)
+    await write(answer, parts)
+    return answer
 
 
 async def _stream(
     request: web.Request, events: web.StreamResponse, reply: Reply, responses: AsyncIterator[GenerateResponse]
 ) -> None:
+    held: defaultdict[int, GenerateResponse] = defaultdict(GenerateResponse)
     async for response in responses:
+        if is_prompt_scores(response):
+            held[response.index].MergeFrom(response)
+            continue
+        if held and response.index in held:
+            held[response.index].MergeFrom(response)
+            response = held.pop(response.index)
         chunks = reply.chunks(response)
         if not events.prepared:  # The headers wait this long, so that a shard's refusal still gets its own status.
             await events.prepare(request)
-            chunks = reply.first_chunks() + chunks
-        await events.write(b"".join(map(_event, chunks)))
-    for chunk in reply.last_chunks():
-        await events.write(_event(chunk))
-
-
-def _event(data: Json) -> bytes:
-    return f"data: {json.dumps(data)}\n\n".encode()
+            chunks = reply.first_chunks(response) + chunks
+        await write(events, event_parts(chunks))
+    await write(events, event_parts(reply.last_chunks()))
 
 
 @web.middleware

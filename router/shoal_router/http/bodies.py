@@ -6,12 +6,13 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from shoal.limits import InvalidRequest
+from shoal.limits import MAX_LOGIT_BIASES, InvalidRequest
 from shoal.options import batch, output_format
 from shoal.v1.inference_pb2 import GenerateRequest, OutputFormat, Sampling
 from shoal_router.chat import Json
 from shoal_router.http.unsupported import ANYWHERE, IN_OPTIONS, Neutral
-from shoal_router.request import MAX_CHOICES, only_one
+from shoal_router.http.wanted import Wanted
+from shoal_router.request import MAX_CHOICES, check_count, only_one
 
 
 def _whole_number(value: object) -> object:
@@ -27,9 +28,6 @@ T = TypeVar("T")
 # Otherwise a million wrong items would make a million error records.
 Array = Annotated[list[T], Field(fail_fast=True)]
 Schema = Json | str
-
-# Parsing holds the GIL, for a time that goes by the number of objects and values. Counting these bounds both cheaply.
-_MOST_MARKS = {"{": 2**16, ",": 2**20}
 
 _SAME_IN_SAMPLING = {
     *("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty"),
@@ -94,9 +92,10 @@ class Options(JsonObject):
     def name_of(self, field: str) -> str:
         """The name under which a field of `Sampling` was given."""
         names = self.synonyms.get(field, (field,))
-        return next((name for name in names if getattr(self, name, None) is not None), names[0])
+        return next((name for name in names if getattr(self, name) is not None), names[0])
 
     def sampling(self, **fields: Any) -> Sampling:
+        check_count("logit_bias", len(self.logit_bias or ()), MAX_LOGIT_BIASES)  # A large map is slow to fill.
         given = {field: getattr(self, self.name_of(field)) for field in (*_SAME_IN_SAMPLING, *self.synonyms)}
         if isinstance(given["stop"], str):
             given["stop"] = [given["stop"]]
@@ -126,21 +125,29 @@ class Body(JsonObject):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        for mark, most in _MOST_MARKS.items():
-            if (count := data.count(mark.encode())) > most:
-                raise InvalidRequest("body", f"has {count} of the character {mark!r}, and the limit is {most}")
+        """Takes UTF-8 without a BOM."""
         try:
-            body = cls.model_validate_json(data.decode(json.detect_encoding(data)))
-        except UnicodeDecodeError as error:
-            raise InvalidRequest("body", f"must be JSON in UTF-8: {error}") from None
+            body = cls.model_validate_json(data)
         except ValidationError as error:
             raise _first_problem(error) from None
         body.refuse_unsupported()
         return body
 
+    def wanted(self, request: GenerateRequest) -> Wanted:
+        """`request` is what `to_request` gave."""
+        return Wanted(
+            stream=bool(self.stream),
+            n=request.n or 1,
+            is_batch=bool(request.batch),
+            logprobs=request.sampling.logprobs,
+            top_logprobs=bool(request.sampling.top_logprobs),
+            continuous_usage=request.continuous_usage,
+            **self.own_wants(),
+        )
+
     @abstractmethod
-    def spelling(self, field: str) -> str:
-        """What the sender of this body calls a field of `GenerateRequest`."""
+    def own_wants(self) -> dict[str, Any]:
+        """The fields of `Wanted` that the request does not tell."""
 
     @abstractmethod
     def to_request(self) -> GenerateRequest: ...
@@ -154,8 +161,7 @@ def prompt_fields(field: str, prompt: Any) -> Json:
         raise InvalidRequest(field, "is empty; it needs at least one token")
     if isinstance(prompt[0], int):
         return {"token_ids": prompt}
-    if len(prompt) > MAX_CHOICES:
-        raise InvalidRequest(field, f"has {len(prompt)} entries, and the limit is {MAX_CHOICES}")
+    check_count(field, len(prompt), MAX_CHOICES)
     return {"batch": batch(prompt)}
 
 

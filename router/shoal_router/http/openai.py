@@ -79,18 +79,12 @@ class OpenAiBody(Body, Options):
     guided_regex: str | None = None
     guided_choice: Array[str] | None = None
 
-    @property
-    def wants_usage_event(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
-
-    def spelling(self, field: str) -> str:
-        names = {each: self.name_of(each) for each in self.synonyms} | {"token_ids": "prompt"}
+    def own_wants(self) -> dict[str, Any]:
+        names = {each: self.name_of(each) for each in self.synonyms} | {"token_ids": "prompt", "batch": "prompt"}
         if getattr(self, names["max_new_tokens"]) is None:
             names["max_new_tokens"] = "max_tokens"
         names |= {kind: name for name, (kind, value) in self.formats().items() if value is not None}
-        if field.startswith("tools["):
-            return field.replace("].", "].function.")
-        return names.get(field, field.replace("batch", "prompt"))
+        return {"names": names, "usage_chunk": bool(self.stream_options and self.stream_options.include_usage)}
 
     def formats(self) -> dict[str, tuple[str, Any]]:
         formats = super().formats() | {
@@ -128,8 +122,12 @@ class CompletionBody(OpenAiBody):
     logprobs: Count | Literal[False] | None = None
     echo: bool | None = None
 
-    def spelling(self, field: str) -> str:
-        return "logprobs" if field == "top_logprobs" else super().spelling(field)
+    def own_wants(self) -> dict[str, Any]:
+        wants = super().own_wants()
+        wants["echo"] = bool(self.echo)
+        wants["names"]["top_logprobs"] = "logprobs"
+        prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        return wants | {"echoed_texts": prompts} if self.echo and isinstance(prompts[0], str) else wants
 
     def to_request(self) -> pb.GenerateRequest:
         first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else self.prompt
@@ -137,7 +135,8 @@ class CompletionBody(OpenAiBody):
             raise InvalidRequest("add_special_tokens", "cannot be false for a text prompt; send token ids")
         wanted = self.logprobs is not None and self.logprobs is not False
         logprobs = {"logprobs": wanted, "prompt_logprobs": wanted and self.echo, "top_logprobs": self.logprobs or 0}
-        request = self._request(logprobs, echo=self.echo, **prompt_fields("prompt", self.prompt))
+        # The output's offsets depend on how the prompt ends.
+        request = self._request(logprobs, echo=self.echo or wanted, **prompt_fields("prompt", self.prompt))
         if not request.sampling.HasField("max_new_tokens"):
             # OpenAI's default must not contradict a minimum, which OpenAI does not have.
             request.sampling.max_new_tokens = max(OPENAI_COMPLETION_MAX_TOKENS, request.sampling.min_new_tokens)

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Annotated
+from itertools import chain
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -11,6 +12,8 @@ from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse, TokenLogpr
 from shoal_router.chat import Json
 from shoal_router.http.bodies import Array, Body, Count, Int32, Options, Seed, prompt_fields, refuse_misplaced
 from shoal_router.http.replies import Reply, finite
+from shoal_router.http.wanted import Wanted
+from shoal_router.http.writing import array
 from shoal_router.model import ServedModel
 from shoal_router.request import only_one
 
@@ -18,7 +21,11 @@ SGLANG_MAX_NEW_TOKENS = 128
 
 
 class SamplingParams(Options):
-    synonyms = Options.synonyms | {"max_new_tokens": ("max_new_tokens",), "seed": ("sampling_seed", "seed")}
+    synonyms = Options.synonyms | {
+        "max_new_tokens": ("max_new_tokens",),
+        "min_new_tokens": ("min_new_tokens", "min_tokens"),
+        "seed": ("sampling_seed", "seed"),
+    }
 
     max_new_tokens: Count | None = SGLANG_MAX_NEW_TOKENS  # To SGLang, a null here is the rest of the context.
     sampling_seed: Seed | None = None
@@ -38,15 +45,12 @@ class GenerateBody(Body):
         """Where in the prompt the scores that are asked for begin."""
         return self.logprob_start_len if self.return_logprob and self.logprob_start_len != -1 else None
 
-    def spelling(self, field: str) -> str:
-        source = "text" if self.input_ids is None else "input_ids"
-        if field.startswith("batch["):
-            return field.replace("batch", source)
-        names = dict.fromkeys(("prompt", "token_ids", "batch"), source) | {"top_logprobs": "top_logprobs_num"}
-        options = self.sampling_params
-        if options and field in options.synonyms and options.name_of(field) in options.model_fields_set:
-            return options.name_of(field)
-        return names.get(field, field)
+    def own_wants(self) -> dict[str, Any]:
+        names = dict.fromkeys(("prompt", "token_ids", "batch"), "text" if self.input_ids is None else "input_ids")
+        names["top_logprobs"] = "top_logprobs_num"
+        if options := self.sampling_params:
+            names |= {field: options.name_of(field) for field in options.synonyms}
+        return {"names": names, "first_scored": self.first_scored, "token_texts": bool(self.return_text_in_logprobs)}
 
     def to_request(self) -> GenerateRequest:
         options = self.sampling_params or SamplingParams()
@@ -72,42 +76,43 @@ class GenerateBody(Body):
 class GenerateReply(Reply):
     """Each event holds all of its choice's output so far, as SGLang's do."""
 
-    def __init__(self, model: ServedModel, request_id: str, asked: GenerateRequest, body: GenerateBody) -> None:
-        super().__init__(model, request_id, asked)
-        self._body = body
-        self._is_list = bool(asked.batch) or asked.n > 1
+    def __init__(self, model: ServedModel, request_id: str, wanted: Wanted) -> None:
+        super().__init__(model, request_id, wanted)
+        self._is_list = wanted.is_batch or wanted.n > 1
         self._so_far: defaultdict[int, GenerateResponse] = defaultdict(GenerateResponse)
+        self._texts: defaultdict[int, str] = defaultdict(str)  # A message would keep every version in memory.
 
-    def whole(self, choices: Sequence[GenerateResponse]) -> Json | list[Json]:
-        return list(map(self._result, choices)) if self._is_list else self._result(choices[0])
+    def whole(self, choices: Sequence[GenerateResponse]) -> object:
+        results = (self._result(choice, choice.text) for choice in choices)
+        return results if self._is_list else next(results)
 
     def chunks(self, response: GenerateResponse) -> list[Json]:
-        so_far = self._so_far[response.index]
-        text = so_far.text + response.text
-        so_far.MergeFrom(response)
-        so_far.text = text
-        return [self._result(so_far) | ({"index": response.index} if self._is_list else {})]
+        index = response.index
+        self._so_far[index].MergeFrom(response)
+        self._texts[index] += response.text
+        return [self._result(self._so_far[index], self._texts[index]) | ({"index": index} if self._is_list else {})]
 
-    def _result(self, output: GenerateResponse) -> Json:
+    def _result(self, output: GenerateResponse, text: str) -> Json:
+        prompt_tokens, output_tokens = len(output.prompt_token_ids), len(output.token_ids)
         meta: Json = {
             "id": self._request_id,
             "finish_reason": _finish_reason(output),
-            "prompt_tokens": len(output.prompt_token_ids),
-            "completion_tokens": len(output.token_ids),
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output_tokens,
             "cached_tokens": output.usage.cached_tokens,
         }
-        if self._asked.sampling.logprobs:
-            start = self._body.first_scored
-            start = len(output.prompt_token_ids) - 1 if start is None else start
+        if self._wanted.logprobs:
+            start = prompt_tokens - 1 if self._wanted.first_scored is None else self._wanted.first_scored
             # The first token of the range is listed without a score.
             first = [[None, id_, self._text(id_)] for id_ in output.prompt_token_ids[start : start + 1]]
-            scored = output.prompt_logprobs[start:]
-            meta["input_token_logprobs"] = [*first, *map(self._triple, scored)]
-            meta["output_token_logprobs"] = list(map(self._triple, output.logprobs))
-            if self._asked.sampling.top_logprobs:
-                meta["input_top_logprobs"] = [*(None for _ in first), *map(self._top, scored)]
-                meta["output_top_logprobs"] = list(map(self._top, output.logprobs))
-        return {"text": output.text, "output_ids": output.token_ids[:], "meta_info": meta}
+            scores, places = output.prompt_logprobs, range(start, len(output.prompt_logprobs))
+            meta["input_token_logprobs"] = array(chain(first, (self._triple(scores[at]) for at in places)), len(places))
+            meta["output_token_logprobs"] = array(map(self._triple, output.logprobs), output_tokens)
+            if self._wanted.top_logprobs:
+                tops = chain([None] * len(first), (self._top(scores[at]) for at in places))
+                meta["input_top_logprobs"] = array(tops, len(places))
+                meta["output_top_logprobs"] = array(map(self._top, output.logprobs), output_tokens)
+        return {"text": text, "output_ids": output.token_ids[:], "meta_info": meta}
 
     def _top(self, scored: TokenLogprob) -> list[list[object]]:
         return list(map(self._triple, scored.top))
@@ -116,7 +121,7 @@ class GenerateReply(Reply):
         return [finite(scored.logprob), scored.token_id, self._text(scored.token_id)]
 
     def _text(self, token_id: int) -> str | None:
-        return self._token(token_id) if self._body.return_text_in_logprobs else None
+        return self._token(token_id) if self._wanted.token_texts else None
 
 
 def _finish_reason(output: GenerateResponse) -> Json | None:

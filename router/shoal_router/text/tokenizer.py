@@ -1,6 +1,7 @@
 """A model's tokenizer: text to token ids, and each token id to the bytes that it stands for."""
 
 import re
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 
 import tokenizers
@@ -42,6 +43,7 @@ class Pieces(dict[int, bytes]):
 
 class Tokenizer:
     def __init__(self, pipeline: str, special_tokens: Mapping[str, str], chat_templates: Mapping[str, str]) -> None:
+        self._arguments = pipeline, special_tokens, chat_templates
         self._pipeline = tokenizers.Tokenizer.from_str(pipeline)
         self._pipeline.no_truncation()
         self._pipeline.no_padding()
@@ -59,6 +61,10 @@ class Tokenizer:
         # SentencePiece puts a space before a text when encoding, and takes it off again when decoding.
         decoder = self._pipeline.decoder
         self.drops_first_space: bool = decoder is None or decoder.decode(["▁a"]) == "a"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Serializing the pipeline anew would hold the GIL for long."""
+        return Tokenizer, self._arguments
 
     def pieces_showing(self, tags: tuple[str, ...]) -> Pieces:
         """Special tokens are hidden, but for those that spell one of `tags`."""
@@ -78,10 +84,20 @@ class Tokenizer:
 
     def encode_prompt(self, prompt: str) -> list[int]:
         token_ids = self._encode(prompt, add_special_tokens=True)
-        # A prompt that its sender has already templated brings its own BOS.
-        if self._bos_token and prompt.startswith(self._bos_token) and token_ids[:1] == token_ids[1:2]:
-            return self.encode_rendered(prompt)
-        return token_ids
+        return self.encode_rendered(prompt) if self._doubles_bos(prompt, token_ids) else token_ids
+
+    def token_starts(self, prompt: str) -> Sequence[int]:
+        """Where each token of `encode_prompt` starts in the prompt, whatever the tokenizer adds or normalizes."""
+        encoding = self._pipeline.encode_batch([prompt])[0]
+        if self._doubles_bos(prompt, encoding.ids):
+            encoding = self._pipeline.encode_batch([prompt], add_special_tokens=False)[0]
+        starts, reached = array("i"), 0
+        for index in range(len(encoding)):
+            start, end = encoding.token_to_chars(index) or (reached, reached)
+            # Some pipelines leave a token's leading spaces out of its span.
+            starts.append(min(start, reached + len(prompt[reached:start].rstrip())))
+            reached = end
+        return starts
 
     def encode_rendered(self, text: str) -> list[int]:
         """For a chat template's output, which already has its special tokens."""
@@ -89,6 +105,10 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         return self.pieces[token_id].decode(errors="replace")
+
+    def _doubles_bos(self, prompt: str, token_ids: list[int]) -> bool:
+        """A prompt that its sender has already templated brings its own BOS."""
+        return bool(self._bos_token and prompt.startswith(self._bos_token) and token_ids[:1] == token_ids[1:2])
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL and computes no offsets.

@@ -1,0 +1,65 @@
+"""Turns the bytes of a body into a request: a small one on the loop, and a large one in another process."""
+
+import json
+from contextlib import suppress
+from functools import cache
+
+import msgspec
+from aiohttp import web
+
+from shoal.limits import InvalidRequest
+from shoal.v1.inference_pb2 import GenerateRequest
+from shoal_router.http.bodies import Body, Options
+from shoal_router.http.unsupported import WRAPPERS
+from shoal_router.http.wanted import Wanted
+from shoal_router.model import ServedModel
+from shoal_router.offload import INLINE_BYTES
+from shoal_router.request import MAX_REQUEST_BYTES
+from shoal_router.router import Router
+from shoal_router.slices import Slices
+from shoal_router.wire import check_values
+
+
+async def read(request: web.Request, kind: type[Body], router: Router) -> tuple[GenerateRequest | bytes, Wanted]:
+    """A large request comes serialized."""
+    if (request.content_length or 0) > MAX_REQUEST_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES)
+    chunks, size_bytes, slices = [], 0, Slices()
+    while chunk := await request.content.readany():
+        chunks.append(chunk)
+        if (size_bytes := size_bytes + len(chunk)) > MAX_REQUEST_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES)
+        if size_bytes > INLINE_BYTES:
+            await slices.wait()  # Reading a compressed body need never wait for the network.
+    if size_bytes > INLINE_BYTES:
+        return await router.offload.run(_read_large, router.fleet.model, kind, chunks)
+    return _read(kind, _in_utf8(b"".join(chunks)))
+
+
+def _read(kind: type[Body], data: bytes) -> tuple[GenerateRequest, Wanted]:
+    body = kind.parse(data)
+    request = body.to_request()
+    return request, body.wanted(request)
+
+
+def _read_large(_: ServedModel, kind: type[Body], chunks: list[bytes]) -> tuple[bytes, Wanted]:
+    data = _in_utf8(b"".join(chunks))
+    # pydantic builds all that it reads, so unknown fields go first. What msgspec turns down, pydantic explains.
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        data = msgspec.json.encode(msgspec.json.decode(data, type=_known_fields(kind)))
+    check_values("body", [data])
+    request, wanted = _read(kind, data)
+    return request.SerializeToString(), wanted
+
+
+@cache
+def _known_fields(kind: type[Body]) -> type[msgspec.Struct]:
+    names = {*kind.model_fields, *kind.unsupported, *Options.model_fields, *WRAPPERS}
+    return msgspec.defstruct("Known", [(name, msgspec.Raw, msgspec.UNSET) for name in sorted(names)])
+
+
+def _in_utf8(data: bytes) -> bytes:
+    try:
+        return data.decode(json.detect_encoding(data)).encode()
+    except UnicodeError as error:
+        raise InvalidRequest("body", f"must be JSON in UTF-8: {error}") from None

@@ -1,0 +1,27 @@
+"""What is kept of a body while it is answered. The body itself may have been read in another process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Wanted:
+    stream: bool
+    n: int
+    is_batch: bool
+    logprobs: bool
+    top_logprobs: bool
+    continuous_usage: bool
+    names: Mapping[str, str]  # The sender's, for the fields of `GenerateRequest` that have others.
+    # OpenAI's:
+    usage_chunk: bool = False
+    echo: bool = False
+    echoed_texts: Sequence[str] = ()  # Empty if the prompts are token ids.
+    # SGLang's:
+    first_scored: int | None = None  # Where in the prompt the scores that are asked for begin.
+    token_texts: bool = False
+
+    def spelling(self, field: str) -> str:
+        """What the sender calls a field of `GenerateRequest`."""
+        name, bracket, rest = field.partition("[")
+        return self.names.get(name, name) + bracket + (rest.replace("].", "].function.") if name == "tools" else rest)

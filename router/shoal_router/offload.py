@@ -1,0 +1,139 @@
+"""Reads large requests in other processes.
+
+A thread would not do: one call of a JSON or protobuf parser holds the GIL, and so the loop, until it is done. Each
+process is this module run as a program. It takes pickled jobs from a pipe of its parent's, and ends with that pipe.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import LifoQueue
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import grpc
+
+from shoal.client import ShoalError
+from shoal.grammars import grammar_threads
+from shoal.limits import InvalidRequest
+from shoal_router.model import ServedModel
+
+logger = logging.getLogger(__name__)
+
+# Whatever a request of this size holds, parsing it takes a few tens of milliseconds at most.
+INLINE_BYTES = 128 * 2**10
+PROCESSES = 4
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Offload:
+    """A process has its own copy of the tokenizer, so it starts only when all the earlier ones are busy."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(PROCESSES, "offload")
+        self._processes = [_Process() for _ in range(PROCESSES)]
+        self._idle: LifoQueue[_Process] = LifoQueue()
+        for process in self._processes:
+            self._idle.put(process)
+
+    async def run(
+        self, job: Callable[Concatenate[ServedModel, P], T], model: ServedModel, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """`job` is a function at the top of a module. Its InvalidRequest is raised here."""
+
+        def on_thread() -> Any:
+            process = self._idle.get()
+            try:
+                return process.run(model, (job, args, kwargs))
+            finally:
+                self._idle.put(process)
+
+        outcome: T | Exception = await asyncio.wrap_future(self._threads.submit(on_thread))
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for process in self._processes:
+            process.kill()
+        await asyncio.to_thread(self._threads.shutdown)
+        for process in self._processes:
+            process.end()
+
+
+class _Process:
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+        self._model: ServedModel | None = None  # The one that the child has.
+
+    def run(self, model: ServedModel, call: object) -> object:
+        """Pickle lets go of the GIL at every 64 KiB that it moves through a pipe, and copies no larger `bytes`."""
+        try:
+            if self._child is None or self._child.poll() is not None:
+                self.end()
+                command = sys.executable, "-P", "-m", __name__
+                self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            assert self._child.stdin and self._child.stdout
+            pickle.dump((None if model is self._model else model, call), self._child.stdin, pickle.HIGHEST_PROTOCOL)
+            self._child.stdin.flush()
+            self._model = model
+            return pickle.load(self._child.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            cause = f"ended with status {self.end()}" if self._child else f"could not start: {error}"
+            logger.error("The process that reads large requests %s", cause)
+            return ShoalError(grpc.StatusCode.UNAVAILABLE, f"The router's process that reads large requests {cause}")
+
+    def kill(self) -> None:
+        if child := self._child:
+            child.kill()
+
+    def end(self) -> int | None:
+        child, self._child, self._model = self._child, None, None
+        if child is None:
+            return None
+        child.kill()
+        with suppress(BrokenPipeError), child:  # Leaving the block closes its pipes.
+            pass
+        return child.wait()
+
+
+def _work() -> None:
+    for number in signal.SIGINT, signal.SIGTERM:  # The router gets them too, and needs this process while it drains.
+        signal.signal(number, signal.SIG_IGN)
+    results = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a library prints must not be taken for a result.
+    threads, model = grammar_threads(), None
+    gc.disable()  # It would go over a body's lists again and again while they are being made.
+    while True:
+        new_model, (job, args, kwargs) = pickle.load(sys.stdin.buffer)
+        model = new_model or model
+        pickle.dump(threads.submit(_outcome, job, model, *args, **kwargs).result(), results, pickle.HIGHEST_PROTOCOL)
+        results.flush()
+        del args, kwargs
+        gc.collect(0)  # All that the job made is in the youngest generation.
+
+
+def _outcome(job: Callable[..., object], *args: object, **kwargs: object) -> object:
+    try:
+        return job(*args, **kwargs)
+    except InvalidRequest as error:
+        return error
+    except Exception:  # Not every exception survives pickling.
+        return RuntimeError(traceback.format_exc())
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # The router has gone.
+        _work()
+    os._exit(0)
