@@ -1,6 +1,6 @@
 """Prints the time per layer of Triton's and FlashInfer's paged attention, case by case. Needs a GPU and FlashInfer.
 
-"step" is what warm-up compares: wall time with planning and launching. "kernel" is the device's time alone, in a graph.
+"step" is what tuning compares: wall time with planning and launching. "kernel" is the device's time alone, in a graph.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from triton.testing import do_bench_cudagraph
 
 from benchmarks.table import print_header, print_row
 from shoal_kernels.attention import flashinfer, measure
-from shoal_kernels.attention.choice import Case, cases_to_measure
+from shoal_kernels.attention.choice import HEAD_DIMS, Case, cases_to_measure
 from shoal_kernels.attention.gpu import plan_triton
 from shoal_kernels.interface import AttentionShape
 
@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--heads", type=int, default=32)
     parser.add_argument("--kv-heads", type=int, default=8)
-    parser.add_argument("--head-dim", type=int, default=128, choices=flashinfer.HEAD_DIMS)
+    parser.add_argument("--head-dim", type=int, default=128, choices=HEAD_DIMS)
     flags = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a CUDA device, and torch sees none.\n")

@@ -1,5 +1,6 @@
 """`shoal doctor`."""
 
+import faulthandler
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -7,13 +8,15 @@ from typing import Annotated
 
 from shoal_cli import serve_settings
 from shoal_cli.main import SHARD_PACKAGES
-from shoal_cli.terminal import printable
+from shoal_cli.terminal import printable, warn
 from shoal_router.settings import RouterSettings
 from shoal_shard.errors import LaunchError
 from shoal_shard.preflight.facts import HostFacts, gather_host_facts
 from shoal_shard.preflight.findings import Finding
+from shoal_shard.preflight.host import check_host
 from shoal_shard.preflight.node import check_node, check_port, check_ranks
 from shoal_shard.preflight.report import describe_environment, redact
+from shoal_shard.proof.findings import remedy, worst_by_op
 from shoal_shard.settings import EngineSettings
 
 _NO_MODEL = "none"
@@ -26,24 +29,56 @@ class Launch(EngineSettings):
     )
 
 
+@dataclass(frozen=True)
+class Scope:
+    kernels: Annotated[bool, "Only compare each tuned kernel with its plain twin, at the shapes of --model-path."] = (
+        False
+    )
+
+
 # All of `serve`'s flags are taken, so that its command line works as it is.
-SETTINGS = (Launch, *(cls for cls in serve_settings.SETTINGS if cls is not EngineSettings))
+SETTINGS = (Launch, Scope, *(cls for cls in serve_settings.SETTINGS if cls is not EngineSettings))
 FIXED = serve_settings.FIXED  # Of the router's flags, the ports are checked.
 
 
-def run(settings: Launch, routing: RouterSettings, *_: object) -> int:
+def run(settings: Launch, scope: Scope, routing: RouterSettings, *_: object) -> int:
     def show(line: str) -> None:
         print(printable(redact(line, os.environ)), flush=True)
 
+    if scope.kernels and settings.model_path == _NO_MODEL:
+        warn("shoal doctor: --kernels needs --model-path, whose config.json gives the shapes.")
+        return 2
     facts = gather_host_facts()
     show("Environment")
     for line in describe_environment(facts, os.environ):
         show(f"  {line}")
-    show("\nChecks")
-    findings = _examine(facts, settings, routing)
+    show("\nKernels" if scope.kernels else "\nChecks")
+    findings = _prove(facts, settings) if scope.kernels else _examine(facts, settings, routing)
     for finding in findings:
         show(f"  {finding.level:8}{finding}")
     return int(any(finding.level == "error" for finding in findings))
+
+
+def _prove(facts: HostFacts, settings: EngineSettings) -> list[Finding]:
+    """A finding for each operation, from its worst trial."""
+    if errors := [finding for finding in check_host(facts, settings) if finding.level == "error"]:
+        return errors
+    from shoal_shard.proof.alone import prove_node
+
+    faulthandler.enable(2)  # A kernel that crashes takes this process with it.
+    try:
+        results = prove_node(settings)
+    except LaunchError as error:
+        return [Finding("Start", "error", str(error), "`shoal doctor` without --kernels checks the rest.")]
+    findings = []
+    for worst in worst_by_op(results):
+        if worst.passed:
+            trials = sum(each.op == worst.op for each in results)
+            fact = f"Off by at most {worst.error:.2%}, where rounding explains {worst.tolerance:.1%}. Trials: {trials}."
+            findings.append(Finding(worst.op, "ok", fact))
+        else:
+            findings.append(Finding(worst.op, "error", worst.fault, f"Add {remedy(settings, [worst.op])}"))
+    return findings or [Finding("Kernels", "ok", "With these flags, every kernel is a plain one.")]
 
 
 def _examine(facts: HostFacts, settings: EngineSettings, routing: RouterSettings) -> list[Finding]:

@@ -18,6 +18,7 @@ COMMANDS = {
     "router": ("shoal_cli.router", "Run a router alone."),
     "plan": ("shoal_cli.plan", "Show how `serve` would spend memory with these flags; needs no weights and no GPU."),
     "doctor": ("shoal_cli.doctor", "Run the start-up checks, and describe this machine for a bug report."),
+    "tune": ("shoal_cli.tune", "Time the kernels for a model on this GPU, and write a table that `serve` reads."),
     "chat": ("shoal_cli.chat", "Talk to a running server."),
     "status": ("shoal_cli.status", "Look at a running server."),
     "bench": ("shoal_cli.bench.command", "Load a running server and report its speed."),

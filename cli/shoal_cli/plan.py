@@ -63,8 +63,12 @@ def make_plan(settings: EngineSettings, config: ModelConfig) -> tuple[MemoryPlan
         # --help and a mistake need not wait for torch.
         from shoal_shard.memory.planner import Planner
         from shoal_shard.speculation.checkpoint import find_draft
+        from shoal_shard.tuning.choice import foresee_tuning, with_options
+        from shoal_shard.tuning.table import UNTUNED
 
-        planner = Planner(config, find_draft(settings, config), on_gpu=on_gpu)
+        tuning = foresee_tuning(settings, config) if on_gpu else UNTUNED
+        settings = with_options(settings, tuning)
+        planner = Planner(config, find_draft(settings, config), on_gpu=on_gpu, tuning=tuning)
         plan = planner.plan(settings, free)
         return plan, planner.remedies(settings, plan)
 

@@ -1,20 +1,20 @@
 """The kernels for NVIDIA GPUs. Under TRITON_INTERPRET=1 they also run, slowly, on CPU tensors."""
 
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from shoal_kernels.attention import gpu as attention
+from shoal_kernels.attention.choice import Verdicts, flashinfer_throughout
 from shoal_kernels.experts import gpu as grouped
 from shoal_kernels.experts import routing, single
-from shoal_kernels.interface import AttentionBatch, AttentionShape, PlannedAttention, WorkLimits
+from shoal_kernels.interface import AttentionBatch, AttentionShape, PlanAttention, PlannedAttention, WorkLimits
 from shoal_kernels.latent import gpu as latent
 from shoal_kernels.latent import store
 from shoal_kernels.linear import fused
 from shoal_kernels.linear import gpu as matmul
-from shoal_kernels.linear.tiles import WARM_UP_TOKEN_COUNTS, TileTable, read_table
+from shoal_kernels.linear.tiles import PROOF_TOKEN_COUNTS, WARM_UP_TOKEN_COUNTS, TileTable
 from shoal_kernels.matrix import Experts, Matrix
 from shoal_kernels.norm import gpu as norm
 from shoal_kernels.rope import gpu as rope
@@ -27,6 +27,7 @@ class GpuKernels:
     """Outside attention, an operation has one variant for each layer size, or one for each class of token counts."""
 
     warm_up_token_counts: tuple[int, ...] = WARM_UP_TOKEN_COUNTS
+    proof_token_counts: tuple[int, ...] = PROOF_TOKEN_COUNTS
 
     plan_latent_attention = staticmethod(latent.plan_latent_attention)
     find_sequels = staticmethod(sequels.find_sequels)
@@ -34,18 +35,19 @@ class GpuKernels:
 
     def __init__(
         self,
-        cache_folder: Path | None = None,
         *,
         fused_projections: bool = False,
         dependent_launch: bool = False,
         tiles: TileTable | None = None,
+        verdicts: Verdicts | None = None,
     ) -> None:
-        """`cache_folder` keeps attention's timings for later starts. `dependent_launch` needs sm_90 or later. `tiles`
-        stands in for the table of measured ones."""
-        self._attention = attention.GpuAttention(cache_folder)
+        """`dependent_launch` needs sm_90 or later. Without `tiles` a rule picks them, and without `verdicts` all
+        attention is Triton's."""
+        self._verdicts = verdicts or {}
+        self._attention = attention.GpuAttention(self._verdicts)
         self._fused = fused_projections
         self._chained = chained = dependent_launch
-        self._tiles = tiles = read_table() if tiles is None else tiles
+        self._tiles = tiles = {} if tiles is None else tiles
         if fused_projections:
             self.warm_up_token_counts = 1, *WARM_UP_TOKEN_COUNTS
         self.rms_norm = partial(norm.rms_norm, chained=chained)
@@ -56,6 +58,10 @@ class GpuKernels:
         self.norm_linear = partial(fused.norm_linear, tiles=tiles, chained=chained)
         self.route = partial(routing.route, tiles=tiles, chained=chained, fusing=fused_projections)
         self.experts_workspace_bytes = partial(grouped.workspace_bytes, tiles=tiles)
+
+    def identity(self) -> str:
+        tables = [sorted(map(repr, table.items())) for table in (self._tiles, self._verdicts)]
+        return f"Triton, fused {self._fused}, chained {self._chained}, tuned {tables}"
 
     def folds(self, tokens: int, matrix: Matrix) -> bool:
         return self._fused and fused.serves(tokens, matrix)
@@ -76,17 +82,20 @@ class GpuKernels:
         return 0
 
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
-        attending = latent.workspace_bytes if shape.latent else attention.workspace_bytes
+        attending = latent.workspace_bytes if shape.latent else self._attention.workspace_bytes
         return attending(shape, limits) + sampling.workspace_bytes(limits)
 
-    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
+    def warm_up(self, shape: AttentionShape, cache: Tensor, dtype: torch.dtype) -> None:
         if shape.latent:
             latent.warm_up(shape, cache, dtype)
         else:
-            self._attention.warm_up(shape, cache, max_prefill_tokens, dtype)
+            self._attention.warm_up(shape, cache, dtype)
 
-    def choose_attention(self, shape: AttentionShape, cache: Tensor) -> None:
-        self._attention.choose(shape, cache)
+    def attention_libraries(self, shape: AttentionShape, cache_dtype: torch.dtype) -> dict[str, PlanAttention]:
+        if not (phases := self._attention.flashinfer_phases(shape, cache_dtype)):
+            return {}
+        verdicts = {"Triton": {}, "FlashInfer": flashinfer_throughout(phases)}
+        return {name: partial(self._attention.plan_by, each, shape) for name, each in verdicts.items()}
 
     def plan_attention(self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
         return self._attention.plan(batch, shape, cache)

@@ -11,6 +11,7 @@ A cache has the activations' type or float8_e4m3fn. The latter holds unscaled va
 type and saturated at +-448; attention widens them again, and does not round its queries.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -79,6 +80,9 @@ class PlannedAttention(Protocol):
 
     def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
         """Maps [tokens, heads, head_dim] to the same shape. The step's keys are already in the cache."""
+
+
+PlanAttention = Callable[[AttentionBatch, AttentionShape, Tensor], PlannedAttention]
 
 
 class PlannedLatentAttention(Protocol):
@@ -169,27 +173,34 @@ class WorkLimits:
     vocab_size: int
 
 
+class FlashInferError(Exception):
+    """FlashInfer could not be imported or built. The message is the whole of its own."""
+
+
 class Kernels(Protocol):
     """Met by `PlainKernels` on any device, by `GpuKernels` on NVIDIA GPUs, and by `CpuKernels`."""
 
     # Operations on matrices have a variant for each class of token counts. A step with each of these counts, or with
     # the most that a step can have where that is less, compiles them all.
     warm_up_token_counts: tuple[int, ...]
+    # The fewest tokens that reach each variant, ascending. The proof tries the operations on matrices with these.
+    proof_token_counts: tuple[int, ...]
+
+    def identity(self) -> str:
+        """Differs between two sets that run different code from the same source."""
 
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
         """Bounds the memory that the operations take beside their inputs and results. Touches no device."""
 
-    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
-        """Compiles and checks this shape's attention kernels. May overwrite any page of `cache` with finite values.
+    def warm_up(self, shape: AttentionShape, cache: Tensor, dtype: torch.dtype) -> None:
+        """Compiles this shape's attention kernels. May overwrite any page of `cache` with finite values.
 
         `dtype` is the activations' type, which a float8 cache does not tell.
         """
 
-    def choose_attention(self, shape: AttentionShape, cache: Tensor) -> None:
-        """After `warm_up`, and with a cache like its one, times the kernels that could serve this shape.
-
-        The timings are kept for later starts, so nothing else may be using the device.
-        """
+    def attention_libraries(self, shape: AttentionShape, cache_dtype: torch.dtype) -> dict[str, PlanAttention]:
+        """Where `plan_attention` divides this shape's steps among several libraries: each by name, taking every step
+        that it can. They may be called after `warm_up`, and with a shorter window."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalizes each row of [tokens, width]."""

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from shoal_kernels.attention import plain as attention
-from shoal_kernels.experts import plain as experts
-from shoal_kernels.interface import AttentionShape, PreNorm, WorkLimits
+from shoal_kernels.experts import plain as mixture
+from shoal_kernels.interface import AttentionShape, PlanAttention, PreNorm, Routing, WorkLimits
 from shoal_kernels.latent import plain as latent
 from shoal_kernels.linear import plain as matmul
-from shoal_kernels.matrix import Matrix
+from shoal_kernels.matrix import Experts, Matrix
 from shoal_kernels.norm import plain as norm
 from shoal_kernels.rope import plain as rope
 from shoal_kernels.sampling import plain as sampling
@@ -18,6 +18,7 @@ from shoal_kernels.swiglu import plain as activation
 
 class PlainKernels:
     warm_up_token_counts: tuple[int, ...] = ()
+    proof_token_counts: tuple[int, ...] = ()
 
     rms_norm = staticmethod(norm.rms_norm)
     add_rms_norm = staticmethod(norm.add_rms_norm)
@@ -27,12 +28,13 @@ class PlainKernels:
     latent_rope_and_store = staticmethod(latent.latent_rope_and_store)
     plan_latent_attention = staticmethod(latent.plan_latent_attention)
     linear = staticmethod(matmul.linear)
-    route = staticmethod(experts.route)
-    experts_mlp = staticmethod(experts.experts_mlp)
+    route = staticmethod(mixture.route)
+    experts_mlp = staticmethod(mixture.experts_mlp)
     find_sequels = staticmethod(sequels.find_sequels)
     sample = staticmethod(sampling.sample)
-    linear_workspace_bytes = staticmethod(matmul.workspace_bytes)
-    experts_workspace_bytes = staticmethod(experts.workspace_bytes)
+
+    def identity(self) -> str:
+        return "plain"
 
     def folds(self, tokens: int, matrix: Matrix) -> bool:
         return False
@@ -48,6 +50,12 @@ class PlainKernels:
         """Torch may hold the input, its normalized form and the weighted result in float32."""
         return 3 * 4 * tokens * (width + 1)
 
+    def linear_workspace_bytes(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
+        return matmul.workspace_bytes(matrix, tokens, dtype)
+
+    def experts_workspace_bytes(self, experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype) -> int:
+        return mixture.workspace_bytes(experts, routing, tokens, dtype)
+
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
         return (
             rope.workspace_bytes(shape, limits)
@@ -56,8 +64,8 @@ class PlainKernels:
             + sampling.workspace_bytes(limits)
         )
 
-    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
+    def warm_up(self, shape: AttentionShape, cache: Tensor, dtype: torch.dtype) -> None:
         """There is nothing to compile."""
 
-    def choose_attention(self, shape: AttentionShape, cache: Tensor) -> None:
-        """There is nothing to choose between."""
+    def attention_libraries(self, shape: AttentionShape, cache_dtype: torch.dtype) -> dict[str, PlanAttention]:
+        return {}

@@ -61,8 +61,7 @@ def resolve_capacity(settings: EngineSettings, context_length: int, *, on_gpu: b
     # Both flags are for the whole pod. Every shard is sized for the largest share, so that their graphs match.
     running = settings.shard_requests(0) or (256 if on_gpu else 32)
     chunk = settings.chunked_prefill_size or (8192 if on_gpu else 512)
-    # The plain kernels read lengths on the host, which a CUDA graph cannot do.
-    no_graphs = settings.disable_cuda_graph or (on_gpu and settings.plain_kernels)
+    no_graphs = settings.disable_cuda_graph or (on_gpu and settings.host_reading_flag)
     capacity = Capacity(
         context_length=context_length,
         running_requests=running,

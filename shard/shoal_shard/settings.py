@@ -3,15 +3,31 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from shoal_shard.memory.sizes import parse_free_memory
 from shoal_shard.speculation.shape import Algorithm, DraftShape, shape_drafts
 
 # Flags that are accepted where they have no effect: why, and which.
 _NEVER_USED = ": where measured, Shoal's own kernels were as fast", ("enable_torch_compile", "torch_compile_max_bs")
-_GPU_ONLY = " on the CPU, which has kernels of its own", ("enable_fused_projections", "enable_dependent_launch")
+_GPU_ONLY = (
+    " on the CPU, which has kernels of its own",
+    ("enable_fused_projections", "enable_dependent_launch", "attention_backend", "tuning_table"),
+)
 _CPU_ONLY = " on a GPU, which captures real graphs", ("record_cpu_graphs",)
+
+Op = Literal[
+    "norm", "swiglu", "rope", "attention", "linear", "norm-linear", "routing", "experts", "sequels", "sampling"
+]
+_READ_ON_THE_HOST = "attention", "experts", "sequels", "sampling"  # in their plain forms
+# What `shoal tune` may turn on. Each has an --enable flag and a --disable flag, which both beat its table.
+Option = Literal["fused-projections", "dependent-launch", "piecewise-cuda-graph"]
+OPTIONS: tuple[Option, ...] = get_args(Option)
+
+
+def enabling(option: Option) -> str:
+    """The name of the setting that turns it on."""
+    return f"enable_{option.replace('-', '_')}"
 
 
 @dataclass(frozen=True)
@@ -91,8 +107,9 @@ class EngineSettings:
     cuda_graph_bs: Annotated[tuple[int, ...], "The batch sizes to capture. Default: 1, 2, 4, 8 and on in steps."] = ()
     cuda_graph_max_bs: Annotated[int | None, "The largest batch size to capture. Default: 512."] = None
     enable_piecewise_cuda_graph: Annotated[
-        bool, "Capture steps that hold prefill too. Off by default, because it has not been timed on a GPU."
-    ] = False
+        bool | None, "Capture steps that hold prefill too. Default: only where `shoal tune` found it faster."
+    ] = None
+    disable_piecewise_cuda_graph: Annotated[bool, "Leave that off, whatever `shoal tune` found."] = False
     piecewise_cuda_graph_max_tokens: Annotated[
         int | None, "The most tokens in a step that --enable-piecewise-cuda-graph captures. Default: 1024, for a pod."
     ] = None
@@ -101,16 +118,29 @@ class EngineSettings:
     ] = False
     disable_overlap_schedule: Annotated[bool, "Read each step's tokens before enqueueing the next step."] = False
     plain_kernels: Annotated[bool, "Use the plain PyTorch kernels, not Triton and FlashInfer, or C on the CPU."] = False
+    plain_ops: Annotated[tuple[Op, ...], "Use the plain PyTorch kernels for these operations alone."] = ()
+    attention_backend: Annotated[
+        Literal["triton", "flashinfer"] | None,
+        "On a GPU, the library for attention outside graphs; `flashinfer` may take minutes to build at first. "
+        "Default: Triton, except where `shoal tune` found FlashInfer faster.",
+    ] = None
     enable_fused_projections: Annotated[
-        bool,
+        bool | None,
         "On a GPU, use Shoal's own product for small batches, with the norm before it and SwiGLU after it folded in. "
-        "Off by default, because it has not been timed on a GPU.",
-    ] = False
+        "Default: only where `shoal tune` found it faster.",
+    ] = None
+    disable_fused_projections: Annotated[bool, "Leave that off, whatever `shoal tune` found."] = False
     enable_dependent_launch: Annotated[
-        bool,
+        bool | None,
         "On Hopper and later, let each kernel start while the one before it finishes. "
-        "Off by default, because it has not been timed on a GPU.",
-    ] = False
+        "Default: only where `shoal tune` found it faster.",
+    ] = None
+    disable_dependent_launch: Annotated[bool, "Leave that off, whatever `shoal tune` found."] = False
+    tuning_table: Annotated[
+        str | None,
+        "The file that `shoal tune` writes and node 0 reads. Default: one in the cache for this card and model.",
+    ] = None
+    disable_tuning_table: Annotated[bool, "Read no table, so that rules and flags alone choose the kernels."] = False
     profile_dir: Annotated[
         str | None, "Write a trace of --profile-steps steps here for each rank, from its first request on."
     ] = None
@@ -208,13 +238,27 @@ class EngineSettings:
             raise ValueError("--piecewise-cuda-graph-max-tokens has no effect without --enable-piecewise-cuda-graph")
         if self.enable_piecewise_cuda_graph and self.disable_cuda_graph:
             raise ValueError("--enable-piecewise-cuda-graph contradicts --disable-cuda-graph; leave one of them out")
-        if self.plain_kernels and (self.enable_fused_projections or self.enable_dependent_launch):
-            raise ValueError("--plain-kernels has no fused projections or dependent launch; leave out one or the other")
         if self.profile_dir == "":
             raise ValueError("--profile-dir is empty; give a folder, or leave the flag out")
         if self.profile_steps and not self.profile_dir:
             raise ValueError("--profile-steps has no effect without --profile-dir")
+        self._check_kernels()
         self._check_speculation()
+
+    def _check_kernels(self) -> None:
+        if self.plain_kernels and (self.enable_fused_projections or self.enable_dependent_launch):
+            raise ValueError("--plain-kernels has no fused projections or dependent launch; leave out one or the other")
+        for option in OPTIONS:
+            if self.wish(option) is False and getattr(self, enabling(option)):
+                raise ValueError(f"--enable-{option} contradicts --disable-{option}; leave one of them out")
+        if self.attention_backend and (self.plain_kernels or "attention" in self.plain_ops):
+            plain = "--plain-kernels" if self.plain_kernels else "--plain-ops attention"
+            raise ValueError(f"--attention-backend contradicts {plain}; leave one of them out")
+        if self.tuning_table == "":
+            raise ValueError("--tuning-table is empty; give a file, or leave the flag out")
+        if self.tuning_table and (self.disable_tuning_table or self.plain_kernels):
+            other = "--plain-kernels" if self.plain_kernels else "--disable-tuning-table"
+            raise ValueError(f"--tuning-table contradicts {other}; leave one of them out")
 
     def _check_speculation(self) -> None:
         if self.drafts is None:
@@ -233,6 +277,17 @@ class EngineSettings:
             if flags := [f"--{name.replace('_', '-')}" for name in names if getattr(self, name)]:
                 notes.append(f"{' and '.join(flags)} {'change' if flags[1:] else 'changes'} nothing{reason}.")
         return notes
+
+    def wish(self, option: Option) -> bool | None:
+        """What the flags say of an option. None leaves it to the tuning table."""
+        enabled: bool | None = getattr(self, enabling(option))
+        return False if getattr(self, f"disable_{option.replace('-', '_')}") else enabled
+
+    @property
+    def host_reading_flag(self) -> str | None:
+        """The flag, if any, that picks kernels which read tensors on the host. A CUDA graph cannot hold those."""
+        ops = [op for op in _READ_ON_THE_HOST if op in self.plain_ops]
+        return "--plain-kernels" if self.plain_kernels else f"--plain-ops {' '.join(ops)}" if ops else None
 
     @property
     def drafts(self) -> DraftShape | None:

@@ -21,7 +21,7 @@ from tests.support.servers import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = ("protos/shoal", "router/shoal_router", "shard/shoal_shard", "kernels/shoal_kernels", "cli/shoal_cli")
-KERNEL_DATA = ".c", ".h", "/tiles.json"
+KERNEL_DATA = ".c", ".h"
 
 
 @pytest.fixture(scope="module")

@@ -47,7 +47,7 @@ class BriefKernels(GpuKernels):
         super().__init__(fused_projections=fused_projections, **options)
         self.warm_up_token_counts = (1,) if fused_projections else (1, self.warm_up_token_counts[-1])
 
-    def warm_up(self, shape, cache, max_prefill_tokens, dtype):
+    def warm_up(self, shape, cache, dtype):
         batch = replace(make_batch("meta", [16], 1, [(300, 9000)]), max_kv_length=9000)
         (latent_layer if shape.latent else attention_layer)(self, shape, cache, dtype, batch)
 
@@ -75,7 +75,7 @@ def attention(kernels, shape, dtype=torch.bfloat16, cache_dtype=None):
         empty(1 if shape.latent else 2, pages, 16, shape.kv_heads, shape.head_dim, dtype=cache_dtype or dtype)
         for pages in (8192, 250_000)
     )
-    kernels.warm_up(shape, scratch, 8192, dtype)
+    kernels.warm_up(shape, scratch, dtype)
     layer = partial(latent_layer if shape.latent else attention_layer, kernels, shape, cache, dtype)
     layer(make_batch("meta", [1]))
     yield

@@ -9,14 +9,19 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from shoal_kernels.attention.choice import Case, VerdictFile, cases_to_measure, host_lengths, prefers_flashinfer
-from shoal_kernels.interface import AttentionShape
+from shoal_kernels.attention.choice import (
+    Case,
+    cases_to_measure,
+    flashinfer_throughout,
+    host_lengths,
+    prefers_flashinfer,
+)
+from shoal_kernels.interface import AttentionShape, FlashInferError, WorkLimits
 from tests.kernels.inputs import assert_near, exact_attention, ints, make_attention_inputs, make_batch
 
 gpu = pytest.importorskip("shoal_kernels.attention.gpu")
 
 SHAPE = AttentionShape(2, 1, 64, 0.1, 10)
-CASES = [Case("decode", 1, 1, 20), Case("prefill", 1, 4, 20)]
 
 
 class PrefillWrapper:
@@ -39,8 +44,10 @@ class PrefillWrapper:
             keys, values = (part[pages].flatten(0, 1)[: -unused or None].transpose(0, 1) for part in cache)
             own, index = queries[tokens].transpose(0, 1), torch.arange(keys.shape[1])
             behind = index[-own.shape[1] :, None] - index
-            scores = (own @ keys.mT * self.scale).masked_fill((behind < 0) | (behind > self.left), -torch.inf)
-            out[tokens] = (scores.softmax(2) @ values).transpose(0, 1)
+            scores = (own.float() @ keys.float().mT * self.scale).masked_fill(
+                (behind < 0) | (behind > self.left), -torch.inf
+            )
+            out[tokens] = (scores.softmax(2) @ values.float()).transpose(0, 1)
 
 
 class DecodeWrapper(PrefillWrapper):
@@ -59,21 +66,18 @@ def stand_in(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "flashinfer", library)
     monkeypatch.setattr(torch.cuda, "Event", Mock)
-    monkeypatch.setattr(gpu, "cases_to_measure", lambda _: CASES)
-    monkeypatch.setattr(gpu.measure, "LAYERS", 1)
-    monkeypatch.setattr(gpu.measure, "REPEATS", 1)
+    monkeypatch.setattr(gpu, "compile_triton", Mock())
 
 
-def warmed(folder, card="A100"):
-    attention, cache = gpu.GpuAttention(folder), torch.zeros(2, 3, 16, 1, 64)
-    attention.try_flashinfer(SHAPE, cache, 64, card)
-    attention.choose(SHAPE, cache)
+def warmed(verdicts):
+    attention = gpu.GpuAttention(verdicts)
+    attention.warm_up(SHAPE, torch.zeros(2, 3, 16, 1, 64, dtype=torch.float16), torch.float16)
     return attention
 
 
 def assert_serves(attention):
     batch = replace(make_batch("cpu", decode=[16, 33], prefill=[(5, 32), (17, 17)]), decode_kv_lengths=(16, 33))
-    queries, cache = make_attention_inputs(batch, SHAPE, torch.float32)
+    queries, cache = make_attention_inputs(batch, SHAPE, torch.float16)
     assert_near(attention.plan(batch, SHAPE, cache)(queries, cache), exact_attention(batch, SHAPE, queries, cache))
 
 
@@ -99,39 +103,24 @@ def test_flashinfer_may_not_split_keys_where_its_scratch_could_overflow():
     assert gpu.flashinfer.splits_fit(AttentionShape(32, 8, 128, 0.1, None), 128)
 
 
-@pytest.mark.parametrize("damage", ["", "7", "[true]", '["a", "b"]'])
-def test_a_damaged_verdict_file_counts_as_none(tmp_path, damage):
-    file, verdicts = VerdictFile(tmp_path, CASES, ["A100"]), dict(zip(CASES, [False, True], strict=True))
-    file.write(verdicts)
-    assert file.read() == verdicts
-    file.path.write_text(damage)
-    assert file.read() is None
+def test_without_verdicts_flashinfer_is_neither_imported_nor_planned_for(stand_in, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    assert_serves(warmed({}))
+    limits = WorkLimits(torch.float16, 64, 64, 1, 1, 100)
+    without, with_it = (gpu.GpuAttention(each).workspace_bytes(SHAPE, limits) for each in ({}, flashinfer_throughout()))
+    assert with_it - without > 128 << 20
 
 
-def test_a_faster_flashinfer_serves_steps_and_is_measured_once_per_card(stand_in, monkeypatch, tmp_path):
-    compare = Mock(return_value=gpu.measure.Comparison(triton_s=2, flashinfer_s=1))
-    monkeypatch.setattr(gpu.measure, "compare", compare)
-    warmed(tmp_path)
-    attention = warmed(tmp_path)
-    assert compare.call_count == len(CASES)
-    warmed(tmp_path, "H100")
-    assert compare.call_count == 2 * len(CASES)
-    monkeypatch.setattr(gpu, "plan_triton", Mock(side_effect=AssertionError))
-    assert_serves(attention)
+def test_flashinfer_serves_the_phases_that_it_is_given(stand_in, monkeypatch):
+    monkeypatch.setattr(gpu, "plan_triton", triton := Mock(wraps=gpu.plan_triton))
+    assert_serves(warmed(flashinfer_throughout()))
+    assert not triton.called
+    monkeypatch.setattr(DecodeWrapper, "plan", Mock(side_effect=AssertionError))
+    assert_serves(warmed({Case("decode", 1, 1, 20): False, Case("prefill", 1, 4, 20): True}))
+    assert [call.args[0] for call in triton.call_args_list] == ["decode"]
 
 
-def test_building_is_announced_and_times_nothing(stand_in, monkeypatch, tmp_path, caplog):
-    caplog.set_level("INFO")
-    monkeypatch.setattr(gpu.measure, "compare", Mock())
-    monkeypatch.setattr(gpu.measure, "cross_check", Mock())
-    gpu.GpuAttention(tmp_path).try_flashinfer(SHAPE, torch.zeros(2, 3, 16, 1, 64), 64, "A100")
-    assert (gpu.measure.cross_check.call_count, gpu.measure.compare.call_count) == (len(CASES), 0)
-    assert not list(tmp_path.rglob("*.json"))
-    (line,) = caplog.messages
-    assert "Building FlashInfer" in line and "cached" in line
-
-
-def test_two_modules_are_built_side_by_side_and_leave_the_cache_alone(stand_in, monkeypatch, caplog):
+def test_two_modules_are_built_side_by_side(stand_in, monkeypatch):
     both_building, built, plan = threading.Barrier(2, timeout=30), set(), PrefillWrapper.plan
 
     def build_and_plan(wrapper, *arguments, **options):
@@ -143,28 +132,22 @@ def test_two_modules_are_built_side_by_side_and_leave_the_cache_alone(stand_in, 
     monkeypatch.setattr(gpu.flashinfer, "has_two_modules", lambda _: True)
     monkeypatch.setattr(PrefillWrapper, "plan", build_and_plan)
     with torch.inference_mode():
-        gpu.GpuAttention(None).try_flashinfer(SHAPE, torch.zeros(2, 3, 16, 1, 64), 64, "H100")
-    assert len(built) == 2 and "unusable" not in caplog.text
+        warmed(flashinfer_throughout())
+    assert len(built) == 2
 
 
-def test_measuring_leaves_a_verdict_file(stand_in, tmp_path, caplog):
-    assert_serves(warmed(tmp_path))
-    assert len(list(tmp_path.rglob("*.json"))) == 1
-    assert "unusable" not in caplog.text
+def test_a_build_error_is_kept_whole(stand_in, monkeypatch):
+    log = "Ninja build failed. Ninja output:\n[1/9] nvcc ...\nnvcc fatal   : Unsupported gpu architecture 'compute_120'"
+    monkeypatch.setattr(PrefillWrapper, "plan", Mock(side_effect=RuntimeError(log)))
+    with pytest.raises(FlashInferError) as caught:
+        warmed(flashinfer_throughout())
+    assert log in str(caught.value)
 
 
-@pytest.mark.parametrize("cause", ["ModuleNotFoundError", "nvcc", "differ by"])
-def test_an_unusable_flashinfer_leaves_triton_and_one_log_line(stand_in, monkeypatch, caplog, cause):
-    if cause == "nvcc":
-        monkeypatch.setattr(PrefillWrapper, "plan", Mock(side_effect=RuntimeError("no nvcc\nand a long build log")))
-    elif cause == "differ by":
-        monkeypatch.setattr(PrefillWrapper, "run", Mock())
-    else:
-        monkeypatch.setitem(sys.modules, "flashinfer", None)
-    assert_serves(warmed(None))
-    (line,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert cause in line
-    assert "\n" not in line
+def test_a_fault_of_the_card_is_not_taken_for_a_build_error(stand_in, monkeypatch):
+    monkeypatch.setattr(PrefillWrapper, "plan", Mock(side_effect=torch.AcceleratorError("an illegal memory access")))
+    with pytest.raises(torch.AcceleratorError):
+        warmed(flashinfer_throughout())
 
 
 @pytest.mark.gpu

@@ -1,18 +1,21 @@
-"""Which library serves a step: the one that was faster on the nearest measured case."""
+"""Which library serves a step: a pure function of the verdicts and the step's lengths.
 
-import contextlib
-import hashlib
-import json
+Without verdicts it is Triton. They come from `shoal tune` or from --attention-backend, and never from a running shard.
+"""
+
 import math
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from shoal_kernels.interface import AttentionBatch
+import torch
+
+from shoal_kernels.interface import AttentionBatch, AttentionShape
 
 Phase = Literal["decode", "prefill"]
+PHASES: tuple[Phase, ...] = "decode", "prefill"
+HEAD_DIMS = (64, 128, 256)  # that FlashInfer serves
+MOST_GROUPED_HEADS = 16  # the rows of its decode tile
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,28 @@ class Case:
 
 
 Verdicts = Mapping[Case, bool]  # true where FlashInfer was faster
+
+
+def obstacle(shape: AttentionShape, cache_dtype: torch.dtype) -> str | None:
+    """What keeps FlashInfer from serving such layers, if anything."""
+    if shape.latent:
+        return "latent attention"
+    if cache_dtype not in (torch.float16, torch.bfloat16):
+        return f"a KV cache of {str(cache_dtype).removeprefix('torch.')}"
+    if shape.head_dim not in HEAD_DIMS:
+        return f"heads of {shape.head_dim}"
+    if (group := shape.heads // shape.kv_heads) > MOST_GROUPED_HEADS:
+        return f"{group} heads for each KV head"
+    return None
+
+
+def flashinfer_throughout(phases: Sequence[Phase] = PHASES) -> Verdicts:
+    return {Case(phase, 1, 1, 1): True for phase in phases}
+
+
+def flashinfer_phases(verdicts: Verdicts) -> tuple[Phase, ...]:
+    """Those in which FlashInfer serves any step, and so needs its module."""
+    return tuple(phase for phase in PHASES if any(won for case, won in verdicts.items() if case.phase == phase))
 
 
 def cases_to_measure(max_prefill_tokens: int) -> list[Case]:
@@ -60,28 +85,3 @@ def prefers_flashinfer(
         return math.hypot(math.log(case.requests * case.query_length / queries), math.log(case.kv_length / keys))
 
     return verdicts[min(cases, key=distance)]
-
-
-class VerdictFile:
-    """Keeps verdicts between starts. A file that cannot be read or written only costs another measurement."""
-
-    def __init__(self, folder: Path, cases: Sequence[Case], conditions: Sequence[object]) -> None:
-        """`conditions` are whatever else the timings depend on: the card, the shape and the versions."""
-        self._cases = cases
-        digest = hashlib.sha256(repr((list(cases), list(conditions))).encode()).hexdigest()[:32]
-        self.path = folder / f"{digest}.json"
-
-    def read(self) -> Verdicts | None:
-        try:
-            verdicts = dict(zip(self._cases, json.loads(self.path.read_text()), strict=True))
-        except (OSError, TypeError, ValueError):
-            return None
-        return verdicts if all(isinstance(verdict, bool) for verdict in verdicts.values()) else None
-
-    def write(self, verdicts: Verdicts) -> None:
-        with contextlib.suppress(OSError):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            # Ranks write at the same time, so each renames a whole file into place.
-            with tempfile.NamedTemporaryFile("w", dir=self.path.parent, delete=False) as file:
-                json.dump([verdicts[case] for case in self._cases], file)
-            Path(file.name).replace(self.path)

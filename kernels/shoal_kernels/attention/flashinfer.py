@@ -2,29 +2,24 @@
 
 import importlib
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal_kernels.attention.choice import Case, Phase, host_lengths
+from shoal_kernels.attention.choice import PHASES, Case, Phase, host_lengths
 from shoal_kernels.attention.flash import AttendInto
 from shoal_kernels.attention.measure import make_batch
 from shoal_kernels.attention.pages import list_pages
-from shoal_kernels.interface import AttentionBatch, AttentionShape
+from shoal_kernels.interface import AttentionBatch, AttentionShape, FlashInferError
 
-HEAD_DIMS = (64, 128, 256)
 SCRATCH_BYTES = 128 << 20  # the size that FlashInfer recommends
 DECODE_TILE_ROWS, PREFILL_TILE_ROWS = 16, 128
 MOST_MULTIPROCESSORS = 192
 WRAPPERS_PER_PHASE = 2
 WORKSPACE_BYTES = SCRATCH_BYTES + 2 * WRAPPERS_PER_PHASE * (9 << 20)  # Each wrapper keeps its plan on the device.
-
-
-def supports(shape: AttentionShape, dtype: torch.dtype) -> bool:
-    half = dtype in (torch.float16, torch.bfloat16)
-    return half and shape.head_dim in HEAD_DIMS and shape.heads // shape.kv_heads <= DECODE_TILE_ROWS
 
 
 def splits_fit(shape: AttentionShape, tile_rows: int) -> bool:
@@ -44,7 +39,6 @@ class FlashInferAttention:
     def __init__(self, device: torch.device) -> None:
         library = importlib.import_module("flashinfer")
         self.version: str = library.__version__
-        self._has_both_to_build = has_two_modules(device)
         scratch = torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device=device)
 
         def wrapper(phase: Phase) -> Any:
@@ -54,15 +48,11 @@ class FlashInferAttention:
 
         # A wrapper writes its plan to pinned memory and queues a copy. The host runs a step ahead of the device, so
         # wrappers take turns, and each has an event that says when its last copy is done.
-        phases: tuple[Phase, ...] = ("decode", "prefill")
         self._turns = {
-            phase: deque((wrapper(phase), torch.cuda.Event()) for _ in range(WRAPPERS_PER_PHASE)) for phase in phases
+            phase: deque((wrapper(phase), torch.cuda.Event()) for _ in range(WRAPPERS_PER_PHASE)) for phase in PHASES
         }
 
     def plan(self, phase: Phase, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> AttendInto:
-        if self._has_both_to_build:
-            self._has_both_to_build = False
-            self._build_both(shape, cache)
         page_size = cache.shape[2]
         rows = batch.rows[batch.decode_requests :] if phase == "prefill" else batch.rows
         lists = list_pages(batch.page_table, rows, *host_lengths(phase, batch), page_size)
@@ -90,13 +80,22 @@ class FlashInferAttention:
 
         return attend
 
-    def _build_both(self, shape: AttentionShape, cache: Tensor) -> None:
-        """Plans both phases at once. Each module takes minutes of nvcc, in which its thread only waits."""
-        page, inference = torch.zeros_like(cache[:, :1]), torch.is_inference_mode_enabled()
 
-        def build(phase: Phase) -> None:
-            with torch.inference_mode(inference), torch.cuda.device_of(page):  # Each thread has its own of both.
-                self.plan(phase, make_batch(Case(phase, 1, 1, 1), page), shape, page)
+def build(shape: AttentionShape, cache: Tensor, phases: Sequence[Phase]) -> FlashInferAttention:
+    """Plans each phase once, to compile or load its module. Two build side by side, as each takes minutes of nvcc."""
+    page, inference = torch.zeros_like(cache[:, :1]), torch.is_inference_mode_enabled()
 
-        with ThreadPoolExecutor(len(self._turns)) as threads:
-            list(threads.map(build, self._turns))
+    def plan(phase: Phase) -> None:
+        with torch.inference_mode(inference), torch.cuda.device_of(page):  # Each thread has its own of both.
+            library.plan(phase, make_batch(Case(phase, 1, 1, 1), page), shape, page)
+
+    try:
+        library = FlashInferAttention(cache.device)
+        with ThreadPoolExecutor(len(phases) if has_two_modules(cache.device) else 1) as threads:
+            list(threads.map(plan, phases))
+    except (torch.AcceleratorError, torch.OutOfMemoryError):
+        raise  # These are about the card, and Triton would meet them next.
+    except (ImportError, OSError, RuntimeError) as error:
+        # The compiler's own complaint is far down in the message, after "Ninja build failed".
+        raise FlashInferError(f"{type(error).__name__}: {str(error).strip()}") from error
+    return library

@@ -1,4 +1,4 @@
-"""Made-up batches, on which warm-up compiles the attention libraries, compares their results and times them."""
+"""Made-up batches, on which warm-up compiles the attention libraries, and tuning compares and times them."""
 
 import statistics
 import time

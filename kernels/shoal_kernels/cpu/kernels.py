@@ -1,6 +1,7 @@
 """The CPU's kernels: C for a few tokens, and the plain kernels for everything else."""
 
 import ctypes
+import hashlib
 import logging
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,6 +24,8 @@ TURNED_FROM = 6  # With fewer tokens, a product is bound by memory, and is not w
 
 
 class CpuKernels(PlainKernels):
+    proof_token_counts: tuple[int, ...] = 1, TURNED_FROM - 1, 19  # The last is one block of turned tokens and a part.
+
     def __init__(self, dtype: torch.dtype, cache_folder: Path) -> None:
         self._dtype, self._cache_folder = dtype, cache_folder
         self._at = partial(_address, dtype)
@@ -42,7 +45,12 @@ class CpuKernels(PlainKernels):
             )
             return None
 
-    def warm_up(self, shape: AttentionShape, cache: Tensor, max_prefill_tokens: int, dtype: torch.dtype) -> None:
+    def identity(self) -> str:
+        """Another compiler makes another library."""
+        built = self.library and hashlib.sha256(Path(self.library._name).read_bytes()).hexdigest()
+        return f"C library {built}"
+
+    def warm_up(self, shape: AttentionShape, cache: Tensor, dtype: torch.dtype) -> None:
         _ = self.library
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,17 +1,26 @@
 """What this machine's processor can do."""
 
+import platform
 from pathlib import Path
 
 _BFLOAT16_FEATURES = frozenset(("amx_bf16", "avx512_bf16", "bf16"))  # the last is Arm's
+_CPUINFO = Path("/proc/cpuinfo")
 
 
-def features(cpuinfo: Path = Path("/proc/cpuinfo")) -> frozenset[str]:
+def features(cpuinfo: Path = _CPUINFO) -> frozenset[str]:
+    return frozenset(_field(cpuinfo, "flags", "Features").split())
+
+
+def name() -> str:
+    return _field(_CPUINFO, "model name") or platform.machine()
+
+
+def _field(cpuinfo: Path, *names: str) -> str:
     try:
         with cpuinfo.open() as lines:
-            listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+            return next((line for line in lines if line.startswith(names)), "").partition(":")[2].strip()
     except OSError:
-        return frozenset()
-    return frozenset(listed.partition(":")[2].split())
+        return ""
 
 
 def multiplies_bfloat16() -> bool:

@@ -41,7 +41,7 @@ def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, til
 
     def project(source: Tensor, matrix: Matrix, up: Matrix | None) -> Tensor:
         kind: Kind = "experts down" if up is None else "experts up"
-        tile = choose_tile(tiles, describe(kind, matrix, x.dtype, size, busy_rows), x.device)
+        tile = choose_tile(tiles, describe(kind, matrix, x.dtype, size, busy_rows))
         row_tiles = pairs if queues is None else min(pairs, pairs // tile.rows + held)
         out = x.new_empty(pairs, matrix.shape[1])
         _project[(row_tiles * ceil_div(matrix.shape[1], tile.outputs),)](

@@ -20,12 +20,12 @@ from shoal_kernels.matrix import Experts
 def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, tiles: TileTable, chained: bool) -> Tensor:
     top_k, (held, width, hidden) = ids.shape[1], experts.gate.shape
     inner, out = x.new_empty(top_k, width), torch.empty_like(x)
-    tile = choose_tile(tiles, describe("experts up", experts.gate, x.dtype, 1), x.device)
+    tile = choose_tile(tiles, describe("experts up", experts.gate, x.dtype, 1))
     _gate_and_up[(ceil_div(width, tile.outputs), top_k)](
         x, matrix_tensors(experts.gate), matrix_tensors(experts.up), inner, ids, experts.first, held,
         **size_arguments(experts.gate, tile), launch_pdl=chained,
     )  # fmt: skip
-    tile = choose_tile(tiles, describe("experts down", experts.down, x.dtype, 1), x.device)
+    tile = choose_tile(tiles, describe("experts down", experts.down, x.dtype, 1))
     _down_and_sum[(ceil_div(hidden, tile.outputs),)](
         inner, matrix_tensors(experts.down), out, ids, shares, experts.first, held, top_k,
         **size_arguments(experts.down, tile), launch_pdl=chained,

@@ -71,7 +71,7 @@ def _launch(
     chained: bool,
 ) -> None:
     tokens, dtype = len(out), source[0].dtype
-    tile = choose_tile(tiles, describe(kind, matrix, dtype, 1 if tokens == 1 else MOST_TOKENS), out.device)
+    tile = choose_tile(tiles, describe(kind, matrix, dtype, 1 if tokens == 1 else MOST_TOKENS))
     _fused_linear[(ceil_div(matrix.shape[0], tile.outputs),)](
         source, eps, matrix_tensors(matrix), bias, out, stream, tokens, kind == "gated",
         **size_arguments(matrix, tile), launch_pdl=chained,

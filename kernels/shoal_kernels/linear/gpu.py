@@ -23,7 +23,7 @@ from shoal_kernels.linear.product import (
     store_tile,
 )
 from shoal_kernels.linear.rounding import activations, activations_bytes
-from shoal_kernels.linear.tiles import CLASS_SIZES, Tile, TileTable, choose_tile, class_size, describe, possible_tiles
+from shoal_kernels.linear.tiles import CLASS_SIZES, Tile, TileTable, choose_tile, class_size, describe
 from shoal_kernels.matrix import Int4Matrix, Matrix
 
 BLOCK_SUMS = 512
@@ -65,14 +65,13 @@ def split_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype, tiles: TileTabl
         (tokens if size == class_size(tokens) else size) * tile.splits
         for size in CLASS_SIZES
         if size <= class_size(tokens)
-        for tile in possible_tiles(tiles, describe("split", matrix, dtype, size))
-        if tile.splits > 1
+        and (tile := choose_tile(tiles, describe("split", matrix, dtype, size))).splits > 1
     ]
     return 4 * max(rows, default=0) * matrix.shape[0]
 
 
 def _tile(x: Tensor, matrix: Matrix, tiles: TileTable) -> Tile:
-    return choose_tile(tiles, describe("split", matrix, x.dtype, class_size(len(x))), x.device)
+    return choose_tile(tiles, describe("split", matrix, x.dtype, class_size(len(x))))
 
 
 def _launch(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, tile: Tile, chained: bool) -> None:

@@ -1,13 +1,11 @@
-"""Tile sizes for products with a matrix: those that were measured on the card, or else a rule's.
+"""Tile sizes for products with a matrix: those that `shoal tune` measured on the card, or else a rule's.
 
 Either way they follow from a class of token counts and from the layer's fixed sizes, so warm-up meets them all.
 """
 
-import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Literal
 
 import torch
@@ -17,7 +15,7 @@ from shoal_kernels.matrix import Fp8Matrix, Int4Matrix, Matrix
 # A class holds the token counts up to its size, and the last one holds all the rest too.
 CLASS_SIZES = (16, 64, 512, 4096)
 WARM_UP_TOKEN_COUNTS = (*CLASS_SIZES[:-1], CLASS_SIZES[-2] + 1)
-MEASURED = Path(__file__).with_name("tiles.json")  # written by benchmarks/tiles.py
+PROOF_TOKEN_COUNTS = (1, 3, *(size + 1 for size in CLASS_SIZES[:-1]))  # a lone token, and few of each class
 
 BUSY_PROGRAMS = {16: 768, 64: 384, 512: 192}  # by class; small tiles need several on each multiprocessor
 MOST_SPLITS = 16
@@ -51,7 +49,7 @@ class Tile:
     splits: int = 1  # programs among which the inputs are divided
 
 
-TileTable = Mapping[Product, Mapping[str, Tile]]  # by the card's name
+TileTable = Mapping[Product, Tile]  # for one card
 
 # For 16-bit activations. Each fits the 99 KiB of shared memory that the smallest supported cards give a program.
 TILES = (Tile(16, 64, 128, 4, 4), Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 8, 3))
@@ -70,37 +68,31 @@ def describe(kind: Kind, matrix: Matrix, dtype: torch.dtype, tokens: int, rows: 
     return Product(kind, "plain", 1, *sizes)
 
 
-def choose_tile(table: TileTable, product: Product, device: torch.device) -> Tile:
-    by_card = table.get(product)
-    return (by_card and by_card.get(card_name(device))) or ruled_tile(product)
+def choose_tile(table: TileTable, product: Product) -> Tile:
+    return table.get(product) or ruled_tile(product)
 
 
-def possible_tiles(table: TileTable, product: Product) -> list[Tile]:
-    """For a memory plan, which does not know the card."""
-    return [ruled_tile(product), *table.get(product, {}).values()]
+def size_ranges(product: Product) -> dict[str, range]:
+    """The sizes that the product's kernel lets a tile change. All but the stages and splits are powers of two."""
+    if product.tokens == 1:
+        return {"outputs": range(2, 33), "inputs": range(256, 4097), "warps": range(1, 9), "stages": range(1, 9)}
+    # A step of FP8 must stay within one scale.
+    inputs = range(32, product.run + 1) if product.form == "fp8" else range(64, 513)
+    ranges = {"outputs": range(16, 257), "inputs": inputs, "warps": range(2, 9), "stages": range(2, 9)}
+    if product.tokens > CLASS_SIZES[0]:  # The fewest tokens must fit one tile.
+        ranges["rows"] = range(16, 257)
+    if product.kind == "split":
+        ranges["splits"] = range(1, MOST_SPLITS + 1)
+    return ranges
 
 
-@cache
-def card_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-
-
-def read_table(path: Path = MEASURED) -> dict[Product, dict[str, Tile]]:
-    table: dict[Product, dict[str, Tile]] = {}
-    for entry in json.loads(path.read_text()):
-        product = Product(**entry["product"] | {"shape": tuple(entry["product"]["shape"])})
-        table.setdefault(product, {})[entry["card"]] = Tile(**entry["tile"])
-    return table
-
-
-def write_table(table: TileTable, path: Path) -> None:
-    """An entry to a line, in order, so that a new measurement makes a small difference."""
-    lines = sorted(
-        json.dumps({"card": card, "product": asdict(product), "tile": asdict(tile)})
-        for product, by_card in table.items()
-        for card, tile in by_card.items()
+def can_take(product: Product, tile: Tile) -> bool:
+    ranges, ruled = size_ranges(product), vars(ruled_tile(product))
+    changed = {name: size for name, size in vars(tile).items() if size != ruled[name]}
+    return all(
+        size in ranges.get(name, ()) and (name in ("stages", "splits") or size.bit_count() == 1)
+        for name, size in changed.items()
     )
-    path.write_text("[" + ",".join(f"\n{line}" for line in lines) + "\n]\n")
 
 
 @cache

@@ -5,16 +5,15 @@ import os
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from shoal_kernels.interface import AttentionShape, Draws
+from shoal_kernels.interface import Draws, FlashInferError
 from shoal_shard.capacity import Capacity
 from shoal_shard.engine.table import RowTable
+from shoal_shard.errors import LaunchError
 from shoal_shard.layers.parts import Parts
-from shoal_shard.memory.plan import MemoryPlan
 from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.nextn import NextN
 from shoal_shard.preflight.facts import cache_folder
@@ -22,7 +21,7 @@ from shoal_shard.scheduler.rows import PADDING_ROW, RowLayout
 
 log = logging.getLogger(__name__)
 
-_SCRATCH_TOKENS = 2**17  # as many keys as the largest case that the kernels time
+_SCRATCH_TOKENS = 64  # as many keys as any batch that compiles a kernel
 
 
 def use_kernel_cache() -> None:
@@ -33,11 +32,6 @@ def use_kernel_cache() -> None:
     folders, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
     if scripts not in folders:
         os.environ["PATH"] = os.pathsep.join([*folders, scripts])
-
-
-def flashinfer_folder() -> Path:
-    """Where FlashInfer writes as it builds."""
-    return Path(os.environ.get("FLASHINFER_WORKSPACE_BASE") or cache_folder() / "flashinfer", ".cache", "flashinfer")
 
 
 def _bind_thread(device: torch.device) -> None:
@@ -55,31 +49,17 @@ def compile_sampling(parts: Parts, capacity: Capacity, vocab_size: int) -> None:
     parts.kernels.sample(logits, table.sampling, Draws(rows, positions=torch.ones_like(rows)))
 
 
-class AttentionWarmUp:
-    """Both parts must finish before the pool is made, because their scratch caches borrow its room."""
-
-    def __init__(self, models: Sequence[CausalLM | NextN], parts: Parts, plan: MemoryPlan) -> None:
-        self._parts, self._capacity = parts, plan.capacity
-        self._pages = min(plan.pages + 1, plan.capacity.pages_for(_SCRATCH_TOKENS))
-        self._kv_shapes = {attention: model.kv_shape for model in models for attention in model.attention_shapes}
-
-    @torch.inference_mode()
-    def compile(self) -> None:
-        """May run in another thread while the weights load."""
-        parts = self._parts
-        _bind_thread(parts.device)
-        for attention in self._kv_shapes:
-            parts.kernels.warm_up(attention, self._scratch(attention), self._capacity.prefill_tokens, parts.dtype)
-
-    def choose(self) -> None:
-        """Times the kernels, so it needs the device to itself."""
-        for attention in self._kv_shapes:
-            self._parts.kernels.choose_attention(attention, self._scratch(attention))
-
-    def _scratch(self, attention: AttentionShape) -> torch.Tensor:
-        shape = self._kv_shapes[attention]
-        size = (shape.parts, self._pages, self._capacity.page_size, shape.heads, shape.head_dim)
-        return torch.zeros(size, dtype=shape.dtype, device=self._parts.device)
+@torch.inference_mode()
+def compile_attention(models: Sequence[CausalLM | NextN], parts: Parts, capacity: Capacity) -> None:
+    _bind_thread(parts.device)
+    for shape, kv in {shape: model.kv_shape for model in models for shape in model.attention_shapes}.items():
+        size = kv.parts, capacity.pages_for(_SCRATCH_TOKENS), capacity.page_size, kv.heads, kv.head_dim
+        try:
+            parts.kernels.warm_up(shape, torch.zeros(size, dtype=kv.dtype, device=parts.device), parts.dtype)
+        except FlashInferError as error:
+            raise LaunchError(
+                f"FlashInfer could not be built. --attention-backend triton serves without it. Its error:\n{error}"
+            ) from error
 
 
 class LateCompilations:

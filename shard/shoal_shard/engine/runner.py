@@ -50,7 +50,7 @@ class Runner:
     def capture(self, bucket: int, capture: Capture) -> None:
         """Captures the decode step for one batch size, on a batch that is all padding."""
         capacity = self.capacity
-        shape = shape_step((Counts(bucket, 0, 0),) * self.pod_shards, (bucket,), capacity.width)
+        shape = self._bucket_shape(bucket)
         inputs = decode_inputs(self._graph_rows.tensor[:bucket], capacity.width, capacity.row_length, shape.drafting)
         eager = self._work(inputs, shape, None)
         forward, settle = capture(eager.forward), capture(eager.settle)
@@ -101,6 +101,31 @@ class Runner:
         kept = stages.kept[: len(batch.rows)] if capacity.drafts else None
         drawn = stages.drawn[: pod[self.shard].draws(inputs.width)]
         return PendingOutcome(drawn, kept, scores, work.captured)
+
+    def rehearse(self, batch: Batch, bucket: int | None, *, captured: bool) -> Tensor:
+        """Runs a step that every shard of the pod has alike, from its graphs or not, and returns its logits.
+
+        Decodes are padded to `bucket` either way, so that both launch the same kernels.
+        """
+        stages, width = self.stages, self.capacity.width
+        if len(batch.write_indices):
+            stages.table.write(*upload((batch.write_indices, batch.write_values), self._device))
+        if bucket:
+            self._graph_rows.show(batch.rows)
+            work = self._graphs[bucket]
+            work = work if captured else self._work(work.inputs, self._bucket_shape(bucket), None)
+            work.draft()
+        else:
+            shape = shape_step((batch.counts,) * self.pod_shards, (), width)
+            token_bucket = shape.token_bucket(stages.pieces.buckets) if captured else None
+            work = self._work(self._inputs(batch, shape), shape, token_bucket)
+        work.forward()
+        logits = stages.logits[: batch.counts.draws(width)].clone()
+        work.finish()
+        return logits
+
+    def _bucket_shape(self, bucket: int) -> StepShape:
+        return shape_step((Counts(bucket, 0, 0),) * self.pod_shards, (bucket,), self.capacity.width)
 
     def _work(self, inputs: StepInputs, shape: StepShape, token_bucket: int | None) -> _Work:
         stages = self.stages

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,10 +16,9 @@ from shoal_shard.checkpoint.config import ModelConfig, read_config
 from shoal_shard.checkpoint.end_tokens import end_token_ids
 from shoal_shard.checkpoint.locate import text_files
 from shoal_shard.engine.compiling import (
-    AttentionWarmUp,
     LateCompilations,
+    compile_attention,
     compile_sampling,
-    flashinfer_folder,
     use_kernel_cache,
 )
 from shoal_shard.engine.graphs import choose_capture
@@ -46,6 +45,7 @@ from shoal_shard.parallel.steps import StepChannel
 from shoal_shard.parallel.world import World, choose_device
 from shoal_shard.preflight.findings import enforce
 from shoal_shard.preflight.rank import check_device, join_and_check
+from shoal_shard.proof.proof import Proof
 from shoal_shard.scheduler.grammar import Grammars
 from shoal_shard.scheduler.inbox import Inbox
 from shoal_shard.scheduler.rows import RowLayout
@@ -55,6 +55,9 @@ from shoal_shard.speculation.checkpoint import DraftCheckpoint, find_draft
 from shoal_shard.speculation.drafter import Drafter
 from shoal_shard.speculation.lookup import LookupDrafter
 from shoal_shard.speculation.model import ModelDrafter
+from shoal_shard.tuning.builds import flashinfer_folder
+from shoal_shard.tuning.choice import agree_on_tuning, with_options
+from shoal_shard.tuning.table import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -93,18 +96,32 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
             follow(StepChannel(world.shard_hosts), engine.runner, trace, reporter.tick)
 
 
+@dataclass(frozen=True)
+class Tryout:
+    """For an engine that will not serve. It always runs the proof, and leaves no record of it."""
+
+    tuning: Tuning  # in place of the table
+    most_layers: int | None = None
+
+
 class Engine:
     """One rank's models and pools: planned, loaded and proven."""
 
-    def __init__(self, settings: EngineSettings, folder: Path, world: World, reporter: Reporter) -> None:
-        self._settings, self._folder, self._world = settings, folder, world
+    def __init__(
+        self, flags: EngineSettings, folder: Path, world: World, reporter: Reporter, tryout: Tryout | None = None
+    ) -> None:
         device = world.device
         on_gpu = device.type == "cuda"
         reporter.enter("planning")
         config = read_config(folder)
-        draft = find_draft(settings, config)
-        meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu)
-        plan = agree_on_plan(settings, config, draft, meta, world)
+        if tryout and tryout.most_layers:
+            config = replace(config, layers=min(config.layers, tryout.most_layers))
+        draft = find_draft(flags, config)
+        tuning = tryout.tuning if tryout else agree_on_tuning(flags, config, draft, world)
+        settings = with_options(flags, tuning)
+        self._settings, self._folder, self._world = settings, folder, world
+        meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu, tuning=tuning)
+        plan = agree_on_plan(settings, config, draft, meta, world, tuning)
 
         folders = []
         if settings.load_format != "dummy":
@@ -115,8 +132,8 @@ class Engine:
             draft = replace(draft, config=read_config(folders[1])) if draft else None
             # Another node may have had the files all along, and ranks can only plan together.
             if [1] in world.exchange([int((config, draft) != planned)]):
-                meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu)
-                plan = agree_on_plan(settings, config, draft, meta, world)
+                meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu, tuning=tuning)
+                plan = agree_on_plan(settings, config, draft, meta, world, tuning)
         self.plan = plan
         meter = PeakMeter(device, alone=settings.ranks_per_gpu == 1) if on_gpu else None
         capacity = plan.capacity
@@ -130,30 +147,42 @@ class Engine:
             eos_token_ids=end_token_ids(folder, config),
         )
 
-        reporter.enter("loading")
+        if on_gpu and settings.attention_backend == "flashinfer" and world.rank == settings.local_ranks[0]:
+            log.info("Building FlashInfer's modules, which takes minutes unless they are on disk.")
         parts = replace(meta, device=device, context_length=capacity.row_length)
         target = build_model(config, parts)
         draft_model = draft.build(parts, target) if draft else None
         models = [target, draft_model] if draft_model else [target]
-        attention = AttentionWarmUp(models, parts, plan)
         compiling = (
-            in_thread(attention.compile),
+            in_thread(partial(compile_attention, models, parts, capacity)),
             in_thread(partial(compile_sampling, parts, capacity, config.vocab_size)),
         )
+
+        def await_compiling() -> None:
+            for work in compiling:
+                await_writer(work, flashinfer_folder(), reporter)
+
+        self.proof = Proof(flags, models, parts, capacity, world, cached=not tryout)
+        if self.proof.due:
+            reporter.enter("proving")
+            await_compiling()
+            self.proof.check_kernels(reporter.tick)
+
+        reporter.enter("loading")
         fill_weights(models, folders, reporter)
 
         reporter.enter("warm-up")
-        for work in compiling:
-            await_writer(work, flashinfer_folder(), reporter)
-        attention.choose()
+        await_compiling()
         torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
         stages = _assemble(target, draft_model, config, parts, plan)
         self.runner = Runner(stages, capacity, world.rank // settings.shard_ranks, settings.pod_shards)
         capture = choose_capture(device, record_on_cpu=settings.record_cpu_graphs)
         self.slowest_step_s = warm_up(self.runner, parts.kernels.warm_up_token_counts, capture, reporter.tick)
+        if self.proof.due:
+            self.proof.check_graphs(self.runner, reporter.tick)
         self.peak_bytes = meter.report(plan.ranks[world.rank].peak_bytes) if meter else None
         self.late_compilations = LateCompilations()
-        if on_gpu and not settings.plain_kernels:
+        if on_gpu and not settings.plain_kernels and not tryout:
             self.late_compilations.watch()
 
     def leader(self, exchange: Exchange, trace: StepTrace | None = None) -> Leader:

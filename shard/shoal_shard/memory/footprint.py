@@ -7,7 +7,7 @@ import torch
 
 from shoal.limits import MAX_TOP_LOGPROBS
 from shoal_kernels.interface import WorkLimits
-from shoal_shard.backend import choose_dtype, select_kernels
+from shoal_shard.backend import choose_dtype, require_flashinfer, select_kernels
 from shoal_shard.capacity import Capacity, resolve_capacity
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.engine.pieces import static_buffers
@@ -16,9 +16,11 @@ from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.plan import Footprint
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Group, Layout
+from shoal_shard.proof.trials import Samples, proof_bytes
 from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.settings import EngineSettings
 from shoal_shard.speculation.checkpoint import DraftCheckpoint
+from shoal_shard.tuning.table import UNTUNED, Tuning
 
 # Allowances for what CUDA takes outside any tensor. A start on a GPU logs how the plan compares with the truth.
 _LIBRARY_BYTES = 256 * 2**20  # cuBLAS's workspaces, and kernels that are loaded on first use
@@ -28,12 +30,16 @@ _SEGMENT_BYTES = 2 * 2**20  # PyTorch rounds large blocks up to this
 _OPEN_SEGMENTS_BYTES = 64 * 2**20  # and packs smaller ones into segments that are partly empty
 
 _TOKEN_INDEX_BYTES = 64  # each token's row, position, slot and id, and the temporaries that derive them
-_TELLING_LAYERS = 4  # enough to meet every kind of layer
+TELLING_LAYERS = 4  # enough to meet every kind of layer
 
 
-def meta_parts(settings: EngineSettings, config: ModelConfig, layout: Layout, *, on_gpu: bool) -> Parts:
+def meta_parts(
+    settings: EngineSettings, config: ModelConfig, layout: Layout, *, on_gpu: bool, tuning: Tuning = UNTUNED
+) -> Parts:
     dtype = getattr(torch, choose_dtype(settings, config, on_gpu=on_gpu))
-    kernels = select_kernels(settings, dtype, on_gpu)
+    if on_gpu and settings.attention_backend == "flashinfer":
+        require_flashinfer(settings, config, dtype)
+    kernels = select_kernels(settings, dtype, on_gpu, tuning)
     context_length = min(settings.context_length or config.max_context, config.max_context)
     positions = resolve_capacity(settings, context_length, on_gpu=on_gpu).row_length
     flags = settings.ep_size, settings.quantization, settings.kv_cache_dtype
@@ -47,6 +53,7 @@ class RankSizer:
         self._config, self._parts, self._on_gpu = config, parts, on_gpu
         self._model = build_model(config, parts)
         self._models = [self._model, draft.build(parts, self._model)] if draft else [self._model]
+        self._samples = Samples(self._models)
         self._weight_bytes = [model.weight_bytes for model in self._models]
         self._pod_shards = parts.layout.pod.size // parts.layout.shard.size
         self._layer_bytes = cache(self._model.activation_bytes)  # It walks every layer, and a search asks often.
@@ -65,6 +72,8 @@ class RankSizer:
         # Blocks that one stage frees do not always suit the next.
         slack_bytes = activation_bytes // 2
         if self._on_gpu:
+            # The proof runs before any step, in the room that steps will have. Very small ones have too little.
+            slack_bytes = max(slack_bytes, proof_bytes(self._samples, self._parts, capacity) - activation_bytes)
             workspace_bytes += _LIBRARY_BYTES
             slack_bytes += self._rounding_bytes + _OPEN_SEGMENTS_BYTES
         buffer_bytes = 4 * (table_entries + capacity.draws * (self._config.vocab_size + 5))
@@ -139,15 +148,20 @@ def _tree_bytes(capacity: Capacity, rows: int) -> int:
 
 
 def size_ranks(
-    settings: EngineSettings, config: ModelConfig, draft: DraftCheckpoint | None, *, on_gpu: bool
+    settings: EngineSettings,
+    config: ModelConfig,
+    draft: DraftCheckpoint | None,
+    *,
+    on_gpu: bool,
+    tuning: Tuning = UNTUNED,
 ) -> list[RankSizer]:
     """A sizer for every rank. Ranks whose first layers have the same shapes share one, which saves building each."""
-    first_layers = replace(config, layers=min(config.layers, _TELLING_LAYERS))
+    first_layers = replace(config, layers=min(config.layers, TELLING_LAYERS))
     by_split: dict[tuple[torch.Size, ...], RankSizer] = {}
     sizers = []
     for rank in range(settings.ranks):
         layout = Layout(Group(rank % settings.shard_ranks, settings.shard_ranks), Group(rank, settings.tp))
-        parts = meta_parts(settings, config, layout, on_gpu=on_gpu)
+        parts = meta_parts(settings, config, layout, on_gpu=on_gpu, tuning=tuning)
         target = build_model(first_layers, parts)
         models = [target, draft.build(parts, target)] if draft else [target]
         shapes = tuple(parameter.shape for model in models for parameter in model.parameters())

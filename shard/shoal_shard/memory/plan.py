@@ -143,8 +143,8 @@ def plan_memory(
     notes = []
     if settings.max_total_tokens and pages < settings.max_total_tokens // page:
         notes.append(f"--max-total-tokens {settings.max_total_tokens} cannot be met: memory allows {pages * page:,}.")
-    if on_gpu and settings.plain_kernels and not settings.disable_cuda_graph:
-        notes.append("Graphs are off, because --plain-kernels reads tensors on the host, which a CUDA graph cannot do.")
+    if on_gpu and (flag := settings.host_reading_flag) and not settings.disable_cuda_graph:
+        notes.append(f"Graphs are off, because {flag} reads tensors on the host, which a CUDA graph cannot do.")
         if settings.enable_piecewise_cuda_graph:
             notes.append("--enable-piecewise-cuda-graph therefore has no effect.")
     return MemoryPlan(capacity, pages, ranks, _refusal(capacity, pages, ranks), tuple(notes))

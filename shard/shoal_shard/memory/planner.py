@@ -13,6 +13,7 @@ from shoal_shard.memory.plan import Footprint, FreeMemory, MemoryPlan, plan_laun
 from shoal_shard.memory.remedies import Remedy, find_remedies
 from shoal_shard.settings import EngineSettings
 from shoal_shard.speculation.checkpoint import DraftCheckpoint
+from shoal_shard.tuning.table import UNTUNED, Tuning
 
 # Remedies mostly turn these, and the model need not be built again for them.
 _NOT_IN_THE_MODEL = (
@@ -27,8 +28,10 @@ _NOT_IN_THE_MODEL = (
 
 
 class Planner:
-    def __init__(self, config: ModelConfig, draft: DraftCheckpoint | None, *, on_gpu: bool) -> None:
-        self._config, self._draft, self._on_gpu = config, draft, on_gpu
+    def __init__(
+        self, config: ModelConfig, draft: DraftCheckpoint | None, *, on_gpu: bool, tuning: Tuning = UNTUNED
+    ) -> None:
+        self._config, self._draft, self._on_gpu, self._tuning = config, draft, on_gpu, tuning
         self._sizers: dict[EngineSettings, list[RankSizer]] = {}
 
     def plan(self, settings: EngineSettings, free: Sequence[FreeMemory]) -> MemoryPlan:
@@ -40,7 +43,9 @@ class Planner:
             same["quantization"] = None if self._draft is None else settings.quantization
         shaping = replace(settings, **same)
         if shaping not in self._sizers:
-            self._sizers[shaping] = size_ranks(shaping, self._config, self._draft, on_gpu=self._on_gpu)
+            self._sizers[shaping] = size_ranks(
+                shaping, self._config, self._draft, on_gpu=self._on_gpu, tuning=self._tuning
+            )
         sizers = self._sizers[shaping]
 
         def measure(capacity: Capacity) -> list[Footprint]:

@@ -22,12 +22,18 @@ from shoal_shard.memory.sizes import parse_free_memory
 from shoal_shard.parallel.world import World
 from shoal_shard.settings import EngineSettings
 from shoal_shard.speculation.checkpoint import DraftCheckpoint
+from shoal_shard.tuning.table import Tuning
 
 log = logging.getLogger(__name__)
 
 
 def agree_on_plan(
-    settings: EngineSettings, config: ModelConfig, draft: DraftCheckpoint | None, meta: Parts, world: World
+    settings: EngineSettings,
+    config: ModelConfig,
+    draft: DraftCheckpoint | None,
+    meta: Parts,
+    world: World,
+    tuning: Tuning,
 ) -> MemoryPlan:
     """Every rank must call this. Raises LaunchError on all of them if the launch does not fit."""
     on_gpu = world.device.type == "cuda"
@@ -41,7 +47,8 @@ def agree_on_plan(
 
     plan = plan_launch(settings, config.max_context, measure, free, on_gpu=on_gpu)
     if not plan.fits:
-        raise LaunchError(describe_refusal(plan, Planner(config, draft, on_gpu=on_gpu).remedies(settings, plan)))
+        planner = Planner(config, draft, on_gpu=on_gpu, tuning=tuning)
+        raise LaunchError(describe_refusal(plan, planner.remedies(settings, plan)))
     log.info("%s", "\n".join(describe_rank(world.rank, plan.ranks[world.rank])))
     if world.rank == settings.local_ranks[0]:
         log.info("%s", describe_pool(plan))
@@ -74,6 +81,4 @@ def _free_on_gpu(device: torch.device, sharers: int, local_pids: list[int]) -> F
 
 
 def _exchange_free(world: World, own: FreeMemory) -> list[FreeMemory]:
-    text = json.dumps(astuple(own)).encode()
-    longest = max(length for (length,) in world.exchange([len(text)]))
-    return [FreeMemory(*json.loads(bytes(codes))) for codes in world.exchange(list(text.ljust(longest)))]
+    return [FreeMemory(*json.loads(text)) for text in world.exchange_text(json.dumps(astuple(own)))]

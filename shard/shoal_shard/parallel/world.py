@@ -30,6 +30,15 @@ class World:
         everyone = self.hosts.all_gather(torch.tensor([numbers], dtype=torch.int64))
         return [[int(number) for number in row] for row in everyone.tolist()]
 
+    def exchange_text(self, text: str) -> list[str]:
+        """Every rank's text, likewise."""
+        own = text.encode()
+        lengths = [length for (length,) in self.exchange([len(own)])]
+        if not any(lengths):
+            return [""] * len(lengths)
+        everyone = self.exchange(list(own.ljust(max(lengths))))
+        return [bytes(codes[:length]).decode() for codes, length in zip(everyone, lengths, strict=True)]
+
 
 def choose_device(settings: EngineSettings, rank: int, replica: int) -> torch.device:
     local = settings.local_ranks

@@ -9,7 +9,7 @@ from shoal_shard.settings import EngineSettings
 
 _LEAST_DRIVER = {12: 525, 13: 580}  # by major version of CUDA; any minor version runs on these
 _WHEELS = {12: "cu126", 13: "cu130"}
-_GRAPH_EDGES_CUDA = (12, 3)  # It added the kind of edge that stands for a dependent launch in a graph.
+GRAPH_EDGES_CUDA = (12, 3)  # It added the kind of edge that stands for a dependent launch in a graph.
 _SHM_RANK_BYTES = 128 * 2**20
 _SPARE_FILES = 512  # for checkpoints, libraries and the ranks' sockets
 
@@ -27,6 +27,8 @@ def check_host(facts: HostFacts, settings: EngineSettings) -> list[Finding]:
         findings.append(_driver(facts, facts.torch, required=settings.device == "cuda"))
     if compiles:
         findings += _compilers(facts)
+    if on_gpu and settings.attention_backend == "flashinfer":
+        findings += _flashinfer(facts)
     if on_gpu and settings.enable_dependent_launch and not settings.disable_cuda_graph:
         findings += _dependent_launch(facts)
     if on_gpu and len(settings.local_ranks) > 1:
@@ -74,7 +76,7 @@ def _driver(facts: HostFacts, torch: TorchBuild, required: bool) -> Finding:
 
 
 def _dependent_launch(facts: HostFacts) -> Iterator[Finding]:
-    if (driver := facts.driver) and driver.cuda < _GRAPH_EDGES_CUDA:
+    if (driver := facts.driver) and driver.cuda < GRAPH_EDGES_CUDA:
         yield Finding(
             "Dependent launch",
             "error",
@@ -94,14 +96,20 @@ def _compilers(facts: HostFacts) -> Iterator[Finding]:
         yield Finding("Compiler", "error", "Triton needs Python.h, and it is missing.", remedy)
     else:
         yield Finding("Compiler", "ok", f"Triton will use {facts.c_compiler}.")
-    if facts.flashinfer and not facts.nvcc:
-        fact = "There is no nvcc, so unless FlashInfer's modules are prebuilt, attention uses Triton alone."
-        yield Finding("FlashInfer", "warning", fact, "Install the CUDA toolkit, or set CUDA_HOME.")
     if facts.cache_writable:
         yield Finding("Kernel cache", "ok", f"{facts.cache}.")
     else:
         remedy = "Set XDG_CACHE_HOME, or TRITON_CACHE_DIR if you use it, to a folder that can."
         yield Finding("Kernel cache", "error", f"{facts.cache} cannot be written.", remedy)
+
+
+def _flashinfer(facts: HostFacts) -> Iterator[Finding]:
+    if not facts.flashinfer:
+        remedy = 'Install Shoal with its gpu extra (pip install ".[gpu]"), or use --attention-backend triton.'
+        yield Finding("FlashInfer", "error", "It is not installed.", remedy)
+    elif not facts.nvcc:
+        fact = "There is no nvcc, so the start will fail unless FlashInfer's modules are prebuilt."
+        yield Finding("FlashInfer", "warning", fact, "Install the CUDA toolkit, or set CUDA_HOME.")
 
 
 def _shared_memory(facts: HostFacts, ranks: int) -> Finding:

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # These may differ between machines, and so may paths. The model is compared by its config.
 _PER_NODE_SETTINGS = {"node_rank", "advertise_host", "dist_init_addr", "dist_timeout", "free_memory", "profile_dir"}
+_PATHS = "_path", "_table"
 # A node that is cut off is named as such in 10 s, before the watchdog can take its ranks for stuck.
 _KEEPALIVE = {"grpc.keepalive_time_ms": 2000, "grpc.keepalive_timeout_ms": 8000, "grpc.http2.ping_timeout_ms": 8000}
 _CLOSE_TIMEOUT_S = 2  # for the last word to reach the other nodes
@@ -54,7 +55,7 @@ def introduce(
     settings: EngineSettings, config_json: bytes, shard_addresses: list[str], cluster: ClusterSecurity | None = None
 ) -> Hello:
     facts = {
-        f"--{name.replace('_', '-')}": ("given" if value else "not given") if name.endswith("_path") else str(value)
+        f"--{name.replace('_', '-')}": ("given" if value else "not given") if name.endswith(_PATHS) else str(value)
         for name, value in dataclasses.asdict(settings).items()
         if name not in _PER_NODE_SETTINGS
     }

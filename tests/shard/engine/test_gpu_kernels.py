@@ -28,6 +28,7 @@ def assert_interpreted_as_plain(monkeypatch, tokens, **options):
     monkeypatch.setattr("shoal_shard.memory.footprint.select_kernels", select)
     # There is nothing to compile, and the interpreter would spend minutes on it.
     monkeypatch.setattr(gpu.GpuKernels, "warm_up", lambda *_, **__: None)
+    monkeypatch.setattr("shoal_shard.proof.proof.list_trials", lambda *_: [])
     monkeypatch.setattr("shoal_shard.engine.startup.warm_up", lambda *_, **__: 1.0)
     assert tokens() == want
     assert fused
@@ -48,7 +49,7 @@ class WideTiles(dict):
     """A table that spares the interpreter the many small programs of one token's products."""
 
     def get(self, product, default=None):
-        return {"cpu": replace(ruled_tile(product), outputs=256)} if product.tokens == 1 else default
+        return replace(ruled_tile(product), outputs=256) if product.tokens == 1 else default
 
 
 def test_the_interpreted_kernels_fused_and_chained_draft_and_accept_a_tree_as_the_plain_ones_do(drafted, monkeypatch):

@@ -49,7 +49,7 @@ def test_a_launch_that_does_not_fit_is_refused_before_its_weights_are_looked_for
         LocalShard(CONFIGS / "qwen3-0.6b", free_memory="2g", dtype="float32")
 
 
-def test_kernels_compile_while_the_weights_load_and_are_timed_afterwards(monkeypatch, tiny):
+def test_kernels_compile_while_the_weights_load_and_before_the_pool_is_made(monkeypatch, tiny):
     all_running, events = threading.Barrier(3, timeout=30), []
 
     def meet(*_):
@@ -59,13 +59,12 @@ def test_kernels_compile_while_the_weights_load_and_are_timed_afterwards(monkeyp
     monkeypatch.setattr(PlainKernels, "warm_up", meet)
     monkeypatch.setattr(PlainKernels, "sample", meet)
     monkeypatch.setattr(loading, "load_dummy", meet)
-    monkeypatch.setattr(PlainKernels, "choose_attention", lambda *_: events.append("timed"))
     monkeypatch.setattr(startup, "empty_pool", lambda *_: events.append("pool") or Mock(device="cpu"))
     for name in ("Runner", "warm_up"):
         monkeypatch.setattr(startup, name, Mock())
     monkeypatch.setattr(startup.Engine, "leader", Mock())
     LocalShard(tiny, load_format="dummy", plain_kernels=True)
-    assert events == ["met", "met", "met", "timed", "pool"]
+    assert events == ["met", "met", "met", "pool"]
 
 
 def test_a_build_that_writes_files_is_progress(monkeypatch, tiny, tmp_path):

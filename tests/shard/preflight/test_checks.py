@@ -48,7 +48,6 @@ def test_torchs_build_is_read_without_importing_it():
         ({"torch": TorchBuild("2.13.0+cpu", None)}, "warning", "torch==2.13.0 --index-url"),
         ({"c_compiler": None}, "error", "set CC"),
         ({"python_headers": False}, "error", "python3-dev"),
-        ({"flashinfer": True, "nvcc": None}, "warning", "CUDA_HOME"),
         ({"cache_writable": False}, "error", "XDG_CACHE_HOME"),
         ({"shm_free_bytes": 64 * 2**20}, "warning", "--shm-size"),
         ({"open_files": 1024}, "warning", "ulimit -n"),
@@ -57,6 +56,15 @@ def test_torchs_build_is_read_without_importing_it():
 def test_each_fault_of_a_host_is_found_with_its_remedy(facts, change, level, remedy):
     (finding,) = problems(replace(facts, **change))
     assert finding.level == level and remedy in finding.remedy
+
+
+def test_flashinfer_and_nvcc_are_looked_for_only_when_asked_for(facts):
+    without_nvcc = replace(facts, flashinfer=True, nvcc=None)
+    assert problems(without_nvcc) == []
+    (finding,) = problems(without_nvcc, attention_backend="flashinfer")
+    assert finding.level == "warning" and "CUDA_HOME" in finding.remedy
+    (finding,) = problems(facts, attention_backend="flashinfer")
+    assert finding.level == "error" and "gpu extra" in finding.remedy
 
 
 def test_what_a_launch_does_not_use_cannot_stop_it(facts):

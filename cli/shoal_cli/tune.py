@@ -1,0 +1,78 @@
+"""`shoal tune`."""
+
+import faulthandler
+import math
+import time
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
+
+from shoal_cli import serve_settings
+from shoal_cli.terminal import printable, warn
+from shoal_shard.errors import LaunchError
+from shoal_shard.settings import OPTIONS, EngineSettings, Option
+from shoal_shard.tuning.timing import Deadline
+
+Part = Literal["tiles", Option, "flashinfer"]
+_TILE_TOKENS = 1, 8, 32, 256, 4096
+
+
+@dataclass(frozen=True)
+class Effort:
+    only: Annotated[tuple[Part, ...], "The parts to measure. The table keeps what it has for the others."] = ()
+    time_limit: Annotated[
+        float | None, "Seconds after which no further measurement begins. Tiles get half, if other parts follow."
+    ] = None
+    tile_tokens: Annotated[tuple[int, ...], "The token counts that tiles are timed at, one for each class."] = (
+        _TILE_TOKENS
+    )
+
+    def __post_init__(self) -> None:
+        if self.time_limit is not None and not self.time_limit > 0:
+            raise ValueError(f"--time-limit must be above 0, got {self.time_limit}")
+        if not all(0 < count <= 16384 for count in self.tile_tokens):
+            raise ValueError(f"--tile-tokens must be between 1 and 16384, got {' '.join(map(str, self.tile_tokens))}")
+
+
+# All of `serve`'s flags are taken, so that its command line works as it is.
+SETTINGS = tuple(dict.fromkeys((EngineSettings, Effort, *serve_settings.SETTINGS)))
+FIXED = serve_settings.FIXED
+
+
+def run(settings: EngineSettings, effort: Effort, *_: object) -> int:
+    try:
+        return _tune(settings, effort, Deadline(time.monotonic() + (effort.time_limit or math.inf)))
+    except LaunchError as error:
+        warn(f"shoal tune: {error}")
+        return 1
+
+
+def _tune(settings: EngineSettings, effort: Effort, deadline: Deadline) -> int:
+    import torch  # --help and a mistake need not wait for it.
+
+    if settings.plain_kernels or settings.disable_tuning_table:
+        flag = "--plain-kernels" if settings.plain_kernels else "--disable-tuning-table"
+        raise LaunchError(f"A launch with {flag} reads no table. Leave the flag out.")
+    if settings.device == "cpu" or not torch.cuda.is_available():
+        cause = "--device is cpu" if settings.device == "cpu" else "torch sees none; `shoal doctor` may say why"
+        raise LaunchError(f"Only the kernels for a GPU are tuned, and {cause}.")
+    from shoal_shard.tuning.tuner import Tuner
+
+    faulthandler.enable(2)
+    parts = effort.only or get_args(Part)
+    with torch.inference_mode():
+        tuner = Tuner(settings, _show)
+        if "tiles" in parts:
+            tuner.tune_tiles(effort.tile_tokens, deadline.halfway() if {*parts} - {"tiles"} else deadline)
+        tuner.tune_options([option for option in OPTIONS if option in parts], deadline)
+        if "flashinfer" in parts:
+            tuner.tune_flashinfer(deadline)
+    if deadline.unfinished:
+        _show(
+            f"--time-limit cut this run short. To finish it, run it again with --only {' '.join(deadline.unfinished)}"
+        )
+    _show(f"Wrote {tuner.path}: {tuner.tuning}.\n`shoal serve` reads it when given the same flags.")
+    return int(tuner.failed)
+
+
+def _show(text: str) -> None:
+    print(*map(printable, text.splitlines()), sep="\n", flush=True)

@@ -1,0 +1,153 @@
+"""Trials of RoPE and attention, each on a small cache of its own whose pages are in no order."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from shoal_kernels.interface import AttentionBatch, AttentionShape, Kernels, QKNorm, Tree
+from shoal_kernels.proof.layers import TOKENS
+from shoal_kernels.proof.trial import Inputs, Trial, type_name
+
+_WINDOW = 100  # A window's length is no part of a compiled kernel, and the keys must outnumber it.
+_SCORE_DEVIATION = 2  # A few keys then take most of the weight, so a wrong one is not averaged away.
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One rank's attention layer, as far as its kernels can tell."""
+
+    shape: AttentionShape
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    page_size: int
+
+    def __str__(self) -> str:
+        shape = self.shape
+        heads = shape.latent or f"{shape.kv_heads} KV heads of {shape.head_dim}"
+        return f"{shape.heads} heads over {heads}, in {type_name(self.cache_dtype)} pages of {self.page_size}"
+
+    def cache_size(self, pages: int) -> tuple[int, ...]:
+        return 1 if self.shape.latent else 2, pages, self.page_size, self.shape.kv_heads, self.shape.head_dim
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The requests of a made-up step."""
+
+    decodes: tuple[int, ...] = ()  # the keys of each
+    width: int = 1
+    tree: bool = False
+    chunks: tuple[tuple[int, int], ...] = ()  # queries and keys
+    bound: int = 0  # on the keys, where it is more than the longest has
+
+    def __str__(self) -> str:
+        queries = f"a tree of {self.width}" if self.tree else self.width
+        parts = [f"{queries} on {keys}" for keys in self.decodes]
+        parts += [f"a chunk of {count} on {keys}" for count, keys in self.chunks]
+        return f"{', '.join(parts)} keys" + f" of at most {self.bound}" * bool(self.bound)
+
+    @property
+    def queries(self) -> list[int]:
+        return [self.width] * len(self.decodes) + [count for count, _ in self.chunks]
+
+    @property
+    def keys(self) -> list[int]:
+        return [*self.decodes, *(keys for _, keys in self.chunks)]
+
+
+def steps(context_length: int, widths: Sequence[int], trees: bool) -> Iterator[Lengths]:
+    """A lone decode for each width of the merge, a mixed step, and decodes of `widths` queries."""
+
+    def cut(*keys: int) -> tuple[int, ...]:
+        return tuple(min(each, context_length) for each in keys)
+
+    for keys, bound in cut(100, 100), cut(300, 300), cut(600, 4096):
+        yield Lengths((keys,), bound=bound)
+    # The first chunk spans tiles of rows. Latent attention expands it, and absorbs the second.
+    yield Lengths(cut(1, 37), chunks=tuple(zip(cut(130, 5), cut(130, 200), strict=True)))
+    for width in widths:
+        yield Lengths(tuple(max(keys, width) for keys in cut(width + 2, 150)), width, tree=trees)
+
+
+def rope_trial(layer: Layer, cos_sin: Tensor, normed: bool) -> Trial:
+    shape, pages = layer.shape, TOKENS // layer.page_size + 2
+    latent = shape.latent
+    query_dim = latent.key_dim + latent.rotary_dim if latent else shape.head_dim
+    widths = [shape.heads * query_dim, layer.cache_size(1)[0] * shape.kv_heads * shape.head_dim]
+
+    def run(kernels: Kernels, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        cache = torch.zeros(layer.cache_size(pages), dtype=layer.cache_dtype, device=inputs.device)
+        projected = inputs.normal(TOKENS, sum(widths), deviation=2)
+        where = cos_sin, inputs.below(len(cos_sin), TOKENS), inputs.distinct(pages * layer.page_size, TOKENS), cache
+        if latent:
+            queries, kv = projected.split(widths, 1)
+            gains = inputs.gains(latent.latent_dim)
+            queries = kernels.latent_rope_and_store(queries.unflatten(1, (shape.heads, -1)), kv, gains, 1e-6, *where)
+        else:
+            norm = QKNorm(inputs.gains(query_dim), inputs.gains(query_dim), 1e-6) if normed else None
+            queries = kernels.rope_and_store(projected, norm, *where)
+        return queries, cache.flatten(3)
+
+    method = "latent_rope_and_store" if latent else "rope_and_store"
+    name = f"{TOKENS} tokens of {layer}{', with norms' * normed}"
+    most_bytes = 4 * (8 * TOKENS * sum(widths) + 2 * pages * layer.page_size * widths[1])
+    return Trial(method, name, run, layer.cache_dtype, most_bytes)
+
+
+def attention_trial(layer: Layer, lengths: Lengths, library: str = "") -> Trial:
+    shape = replace(layer.shape, window=layer.shape.window and min(layer.shape.window, _WINDOW))
+    latent, tokens = shape.latent, sum(lengths.queries)
+    query_dim = latent.key_dim + latent.rotary_dim if latent else shape.head_dim
+    pages = 1 + sum(-(-keys // layer.page_size) for keys in lengths.keys)
+
+    def run(kernels: Kernels, inputs: Inputs) -> tuple[Tensor]:
+        batch = _batch(inputs, lengths, layer.page_size, pages)
+        cache = inputs.normal(*layer.cache_size(pages), dtype=layer.cache_dtype)
+        deviation = _SCORE_DEVIATION / (shape.scale * query_dim**0.5)
+        queries = inputs.normal(tokens, shape.heads, query_dim, deviation=deviation)
+        if latent:
+            size = shape.heads, latent.key_dim + latent.value_dim, latent.latent_dim
+            up = inputs.normal(*size, deviation=latent.latent_dim**-0.5)
+            return (kernels.plan_latent_attention(batch, shape, cache)(queries, up, cache),)
+        plan = kernels.attention_libraries(layer.shape, layer.cache_dtype).get(library, kernels.plan_attention)
+        return (plan(batch, shape, cache)(queries, cache),)
+
+    # The twin may repeat the gathered keys and values for every head, in float32.
+    slots = (pages + 1) * layer.page_size
+    most_bytes = 4 * shape.head_dim * (shape.heads * (3 * slots + 6 * tokens) + 4 * shape.kv_heads * slots)
+    most_bytes += 4 * shape.heads * (3 * tokens * slots + (2 * query_dim * shape.head_dim if latent else 0))
+    name = f"{lengths}, with {layer}" + f", in a window of {shape.window}" * bool(shape.window)
+    method = "plan_latent_attention" if latent else "plan_attention"
+    return Trial(method, f"{name}, by {library}" if library else name, run, layer.dtype, most_bytes, library)
+
+
+def _batch(inputs: Inputs, lengths: Lengths, page_size: int, pages: int) -> AttentionBatch:
+    keys, decodes, requests = lengths.keys, len(lengths.decodes), len(lengths.keys)
+    unused = (torch.randperm(pages - 1, generator=inputs.generator) + 1).tolist()
+    columns = -(-max(*keys, lengths.bound) // page_size)
+    table = [[unused.pop() if column * page_size < each else 0 for column in range(columns)] for each in keys]
+    depths, tree = [list(range(count)) for count in lengths.queries], None
+    if lengths.tree:
+        masks = [1]
+        for node in range(1, lengths.width):  # a binary tree
+            masks.append(masks[(node - 1) // 2] | 1 << node)
+        depths[:decodes] = [[mask.bit_count() - 1 for mask in masks]] * decodes
+        signed = torch.tensor([mask - (mask >> 63 << 64) for mask in masks] * decodes)
+        tree = Tree(inputs.ints([each - lengths.width for each in keys]), signed.to(inputs.device))
+    return AttentionBatch(
+        query_starts=inputs.ints([*accumulate(lengths.queries, initial=0)]),
+        kv_lengths=inputs.ints(keys),
+        rows=inputs.ints(range(requests - 1, -1, -1)),
+        page_table=inputs.ints(table[::-1]),
+        positions=inputs.ints([end - len(own) + depth for end, own in zip(keys, depths, strict=True) for depth in own]),
+        tree=tree,
+        decode_requests=decodes,
+        decode_width=lengths.width,
+        max_kv_length=max(*keys, lengths.bound),
+        prefill_query_lengths=tuple(lengths.queries[decodes:]),
+        prefill_kv_lengths=tuple(keys[decodes:]),
+        decode_kv_lengths=lengths.decodes,
+    )

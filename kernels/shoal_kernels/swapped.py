@@ -1,0 +1,72 @@
+"""A set of kernels with some of its operations swapped for their plain twins."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from shoal_kernels.attention import plain as attention
+from shoal_kernels.interface import AttentionShape, Kernels, PlanAttention, Routing, WorkLimits
+from shoal_kernels.latent import plain as latent
+from shoal_kernels.matrix import Experts, Matrix
+from shoal_kernels.plain import PlainKernels
+from shoal_kernels.rope import plain as rope
+from shoal_kernels.sampling import plain as sampling
+
+# Each operation by the name that users know, with the methods of `Kernels` that make it up.
+OPS = {
+    "norm": ("rms_norm", "add_rms_norm"),
+    "swiglu": ("swiglu",),
+    "rope": ("rope_and_store", "latent_rope_and_store"),
+    "attention": ("plan_attention", "plan_latent_attention"),
+    "linear": ("linear",),
+    "norm-linear": ("norm_linear",),
+    "routing": ("route",),
+    "experts": ("experts_mlp",),
+    "sequels": ("find_sequels",),
+    "sampling": ("sample",),
+}
+_FOLDED = frozenset(("norm", "linear", "swiglu", "norm-linear"))
+
+
+class SwappedKernels(PlainKernels):
+    def __init__(self, tuned: Kernels, plain_ops: Collection[str]) -> None:
+        self._tuned, self._plain_ops = tuned, frozenset(plain_ops)
+        self.warm_up_token_counts, self.proof_token_counts = tuned.warm_up_token_counts, tuned.proof_token_counts
+        for op in OPS.keys() - self._plain_ops:
+            for method in OPS[op]:
+                setattr(self, method, getattr(tuned, method))
+
+    def identity(self) -> str:
+        return f"{self._tuned.identity()}, plain {' '.join(sorted(self._plain_ops))}"
+
+    def folds(self, tokens: int, matrix: Matrix) -> bool:
+        return self._plain_ops.isdisjoint(_FOLDED) and self._tuned.folds(tokens, matrix)
+
+    def warm_up(self, shape: AttentionShape, cache: Tensor, dtype: torch.dtype) -> None:
+        if "attention" not in self._plain_ops:
+            self._tuned.warm_up(shape, cache, dtype)
+
+    def attention_libraries(self, shape: AttentionShape, cache_dtype: torch.dtype) -> dict[str, PlanAttention]:
+        return {} if "attention" in self._plain_ops else self._tuned.attention_libraries(shape, cache_dtype)
+
+    def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
+        plain_bytes = {
+            "rope": rope.workspace_bytes(shape, limits),
+            "attention": attention.workspace_bytes(shape, limits) + latent.workspace_bytes(shape, limits),
+            "sampling": sampling.workspace_bytes(limits),
+        }
+        return self._tuned.workspace_bytes(shape, limits) + sum(plain_bytes.get(op, 0) for op in self._plain_ops)
+
+    def norm_workspace_bytes(self, tokens: int, width: int) -> int:
+        return self._runner("norm").norm_workspace_bytes(tokens, width)
+
+    def linear_workspace_bytes(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
+        return self._runner("linear").linear_workspace_bytes(matrix, tokens, dtype)
+
+    def experts_workspace_bytes(self, experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype) -> int:
+        runners = map(self._runner, ("routing", "experts"))
+        return max(each.experts_workspace_bytes(experts, routing, tokens, dtype) for each in runners)
+
+    def _runner(self, op: str) -> Kernels:
+        return PlainKernels() if op in self._plain_ops else self._tuned

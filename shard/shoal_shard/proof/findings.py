@@ -1,0 +1,65 @@
+"""What the trials found, and what a user is told of it. It imports no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shoal_shard.errors import LaunchError
+from shoal_shard.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Result:
+    op: str  # one of --plain-ops, or "flashinfer", "graphs" or "pieces"
+    shape: str
+    dtype: str
+    where: str  # the rank and its card
+    error: float
+    tolerance: float
+    raised: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def fault(self) -> str:
+        twin = "an eager step" if self.op in ("graphs", "pieces") else "its plain twin"
+        off = f"It differs from {twin} by {self.error:.2%}, where rounding explains {self.tolerance:.1%}"
+        fault = f"It raised {self.raised}" if self.raised else off
+        return f"{fault}. Shape: {self.shape}; {self.dtype}; {self.where}."
+
+
+class ProofError(LaunchError):
+    def __init__(self, settings: EngineSettings, results: Sequence[Result]) -> None:
+        """`results` are those that every rank knows of: all failures, and this rank's passes."""
+        self.results = results
+        failures = worst_by_op([each for each in results if not each.passed])
+        lines = ["A kernel gives wrong results on this hardware:", *(f"  {each.op}: {each.fault}" for each in failures)]
+        lines.append(f"To start without what failed, add {remedy(settings, [each.op for each in failures])}")
+        super().__init__("\n".join([*lines, "Please report this with the output of `shoal doctor --kernels`."]))
+
+
+def worst_by_op(results: Sequence[Result]) -> list[Result]:
+    ops = dict.fromkeys(each.op for each in results)
+    return [
+        max((each for each in results if each.op == op), key=lambda each: each.error / each.tolerance) for op in ops
+    ]
+
+
+def remedy(settings: EngineSettings, ops: Sequence[str]) -> str:
+    """The flags that replace these operations and no others, and any that were given and would contradict them."""
+    flags = {"flashinfer": "--attention-backend triton", "graphs": "--disable-cuda-graph"}
+    flags |= {"pieces": "--disable-piecewise-cuda-graph"}
+    if "attention" in ops:
+        del flags["flashinfer"]
+        ops = [op for op in ops if op != "flashinfer"]
+    plain = [op for op in ops if op not in flags]
+    added = [f"--plain-ops {' '.join([*settings.plain_ops, *plain])}"] * bool(plain)
+    added += [flag for op, flag in flags.items() if op in ops]
+    dropped = []
+    if settings.attention_backend and {"attention", "flashinfer"} & {*ops}:
+        dropped.append(f"--attention-backend {settings.attention_backend}")
+    if settings.enable_piecewise_cuda_graph and {"graphs", "pieces"} & {*ops}:
+        dropped.append("--enable-piecewise-cuda-graph")
+        dropped += ["--piecewise-cuda-graph-max-tokens"] * bool(settings.piecewise_cuda_graph_max_tokens)
+    return " ".join(added) + (f" and leave out {' and '.join(dropped)}" if dropped else "")

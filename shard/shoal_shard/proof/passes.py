@@ -1,0 +1,72 @@
+"""Keeps a proof that passed, so that a later start under the same conditions need not repeat it."""
+
+import json
+import logging
+import platform
+from collections.abc import Mapping
+from importlib.metadata import PackageNotFoundError, version
+
+import torch
+
+import shoal_kernels
+import shoal_shard
+from shoal_kernels.cpu import processor
+from shoal_shard.memory.nvml import read_driver
+from shoal_shard.preflight.facts import cache_folder
+from shoal_shard.stored import digest, source_digest, write_whole
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+class PassFile:
+    def __init__(self, conditions: Mapping[str, object]) -> None:
+        """`conditions` are all that the outcome depends on, as plain JSON."""
+        self._text = json.dumps({"version": VERSION, "conditions": conditions}, indent=1)
+        self.path = cache_folder() / "proofs" / f"{digest(self._text)}.json"
+
+    def holds(self) -> bool:
+        try:
+            if self.path.read_bytes() == self._text.encode():
+                return True
+            reason = "is damaged, or is that of another launch"
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            reason = f"cannot be read ({error.strerror})"
+        log.warning("The record of an earlier proof, %s, %s. The kernels are proven again.", self.path, reason)
+        return False
+
+    def write(self) -> None:
+        try:
+            write_whole(self.path, self._text)
+        except OSError as error:
+            log.warning("The next start will prove the kernels again, as %s cannot be written: %s", self.path, error)
+
+
+def hardware_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else processor.name()
+
+
+def surroundings(device: torch.device) -> dict[str, object]:
+    """The hardware and the software, whatever the model."""
+    found: dict[str, object] = {
+        "hardware": hardware_name(device),
+        "source": [source_digest(package) for package in (shoal_kernels, shoal_shard)],
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    if device.type != "cuda":
+        return found | {"features": digest(repr(sorted(processor.features())))}
+    driver = read_driver()
+    # By the card itself and not its model, since one of a kind can be faulty.
+    found |= {"card": str(torch.cuda.get_device_properties(device).uuid), "driver": driver and driver.version}
+    return found | {package: _version(package) for package in ("triton", "flashinfer-python")}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

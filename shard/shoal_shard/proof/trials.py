@@ -1,0 +1,143 @@
+"""The trials that a rank's models call for: one layer of each size and form stands for all that are like it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from shoal_kernels.matrix import Matrix
+from shoal_kernels.proof import attention, layers, sampling
+from shoal_kernels.proof.layers import matrix_name
+from shoal_kernels.proof.trial import COMPARING_BYTES, Trial
+from shoal_shard.capacity import Capacity
+from shoal_shard.checkpoint.slices import Stored
+from shoal_shard.layers.attention import Attention
+from shoal_shard.layers.decoder import DecoderLayer
+from shoal_shard.layers.latent_attention import LatentAttention
+from shoal_shard.layers.linear import Linear
+from shoal_shard.layers.mlp import GatedMLP
+from shoal_shard.layers.moe import MixtureOfExperts
+from shoal_shard.layers.parts import Parts
+from shoal_shard.models.causal_lm import CausalLM
+from shoal_shard.models.nextn import NextN
+
+Models = Sequence[CausalLM | NextN]
+Role = Literal["alone", "normed", "gated", "head"]  # The middle two follow a norm, and the second precedes SwiGLU too.
+
+_HEAD_TOKENS = 20  # A head is never packed, and no variant for plain weights starts above this.
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place where a model multiplies by a matrix."""
+
+    layer: Stored
+    matrix: Matrix
+    biased: bool
+    role: Role
+
+
+class Samples:
+    """One of each kind of layer."""
+
+    def __init__(self, models: Models) -> None:
+        self.models = models
+        decoder_layers = [layer for model in models for layer in model.decoder.layers]
+        sites = [site for layer in decoder_layers for site in _sites_of(layer)]
+        for model in models:
+            ends = (
+                _sites(model.merge)
+                if isinstance(model, NextN)
+                else [Site(model.head, model.head.weight, False, "head")]
+            )
+            sites += ends
+        self.sites = [*{(matrix_name(each.matrix), each.biased, each.role): each for each in sites}.values()]
+        mixtures = [
+            each.mlp for each in decoder_layers if isinstance(each.mlp, MixtureOfExperts) and each.mlp.inner.size
+        ]
+        self.mixtures = [*{(matrix_name(each.experts.gate), each.routing): each for each in mixtures}.values()]
+        self.attentions = [*{each.attention.shape: each.attention for each in decoder_layers}.values()]
+
+    @property
+    def weighted(self) -> list[Stored]:
+        """The layers whose weights the trials read."""
+        return [*dict.fromkeys(site.layer for site in self.sites), *self.mixtures]
+
+
+def list_trials(samples: Samples, parts: Parts, capacity: Capacity) -> list[Trial]:
+    """Touches no tensor, so the models may be on the meta device."""
+    trials = (
+        *_token_trials(samples, parts, capacity),
+        *(trial for layer in samples.attentions for trial in _attention_trials(layer, parts, capacity)),
+        *_matrix_trials(samples, parts, capacity),
+    )
+    return [*{(each.method, each.shape): each for each in trials if each.applies_to(parts.kernels)}.values()]
+
+
+def proof_bytes(samples: Samples, parts: Parts, capacity: Capacity) -> int:
+    """The most that the trials take, beside the weights and the tuned kernels' workspace."""
+    return max((trial.most_bytes + COMPARING_BYTES for trial in list_trials(samples, parts, capacity)), default=0)
+
+
+def _token_trials(samples: Samples, parts: Parts, capacity: Capacity) -> Iterator[Trial]:
+    norms = [model.decoder.norm for model in samples.models]
+    norms += [each.query_norm for each in samples.attentions if isinstance(each, LatentAttention) and each.query_norm]
+    for norm in norms:
+        yield from layers.norm_trials(len(norm.weight), norm.eps, parts.dtype)
+    for layer in (layer for model in samples.models for layer in model.decoder.layers):
+        if (mlp := _dense_mlp(layer)) and mlp.inner.size:
+            yield layers.swiglu_trial(mlp.inner.size, parts.dtype)
+    target, drafts = samples.models[0], capacity.drafts
+    assert isinstance(target, CausalLM)
+    yield sampling.sampling_trial(target.head.own.total, drafts=bool(drafts), keep_scores=False)
+    if drafts and samples.models[1:] and drafts.topk > 1:
+        yield sampling.sampling_trial(target.head.own.total, drafts=True, keep_scores=True)
+    if drafts and not samples.models[1:]:
+        yield sampling.sequels_trial(min(capacity.context_length, 5000), drafts.topk)
+
+
+def _attention_trials(block: Attention | LatentAttention, parts: Parts, capacity: Capacity) -> Iterator[Trial]:
+    layer = attention.Layer(block.shape, parts.dtype, parts.kv_dtype, capacity.page_size)
+    normed = isinstance(block, Attention) and block.query_norm is not None
+    yield attention.rope_trial(layer, block.rotary.cos_sin, normed)
+    drafts = capacity.drafts
+    widths = sorted({drafts.nodes, drafts.topk} - {1}) if drafts else []
+    for lengths in attention.steps(capacity.context_length, widths, trees=bool(drafts and drafts.topk > 1)):
+        for library in parts.kernels.attention_libraries(block.shape, parts.kv_dtype) or [""]:
+            yield attention.attention_trial(layer, lengths, library)
+
+
+def _matrix_trials(samples: Samples, parts: Parts, capacity: Capacity) -> Iterator[Trial]:
+    kernels, dtype = parts.kernels, parts.dtype
+    pod_tokens = capacity.step_tokens * parts.layout.pod.size // parts.layout.shard.size
+    for tokens in sorted({min(count, pod_tokens) for count in kernels.proof_token_counts}):
+        for site in samples.sites:
+            if site.role != "head" or tokens <= _HEAD_TOKENS:
+                yield layers.linear_trial(tokens, site.matrix, site.biased, dtype)
+            if site.role in ("normed", "gated") and kernels.folds(tokens, site.matrix):
+                for first in (False, True) if site.role == "normed" else (False,):
+                    yield layers.norm_linear_trial(tokens, site.matrix, site.biased, site.role == "gated", first, dtype)
+        for mixture in samples.mixtures:
+            yield layers.routing_trial(tokens, mixture.router.tensor, mixture.bias is not None, mixture.routing)
+            yield layers.experts_trial(tokens, mixture.experts, mixture.routing, dtype)
+
+
+def _dense_mlp(layer: DecoderLayer) -> GatedMLP | None:
+    return layer.mlp if isinstance(layer.mlp, GatedMLP) else layer.mlp.shared
+
+
+def _sites_of(layer: DecoderLayer) -> Iterator[Site]:
+    block = layer.attention
+    for linear in [block.qkv] if isinstance(block, Attention) else filter(None, [block.down, block.query_up]):
+        yield from _sites(linear, "normed")
+    yield from _sites(block.output)
+    if mlp := _dense_mlp(layer):
+        yield from _sites(mlp.gate_up, "gated" if mlp is layer.mlp else "alone")
+        yield from _sites(mlp.down)
+
+
+def _sites(linear: Linear, role: Role = "alone") -> list[Site]:
+    if not (linear.width and linear.inputs.size):
+        return []
+    if linear.matrix is None:
+        return [Site(linear, weight.matrix, False, "alone") for weight, _ in linear.runs]
+    return [Site(linear, linear.matrix, linear.bias is not None, role)]
