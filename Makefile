@@ -13,6 +13,8 @@ BENCH := $(VENV)/.installed-dev,bench$(GPU_EXTRA)
 BIN := $(VENV)/bin
 # The tools start other tools by name. PATH is set in the recipes because make 3.81 ignores an exported one.
 ACTIVATE = PATH="$$(cd $(BIN) && pwd):$$PATH:$$PWD/.tools/bin"
+# The simulated card holds our calls against FlashInfer's own signatures, and has no use for its CUDA libraries.
+ADD_FLASHINFER = $(BIN)/pip install --constraint constraints.txt --no-deps flashinfer-python apache-tvm-ffi
 
 .PHONY: run test quick matrix lint stubs bench gpu constraints tools
 
@@ -64,4 +66,5 @@ $(BIN)/pip:
 # The stamp's name holds the extras.
 $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable ".[$*]"
+	$(if $(findstring dev,$*),$(if $(filter Linux,$(shell uname)),$(ADD_FLASHINFER)))
 	@touch "$@"

@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -8,14 +9,41 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined.
+from tests.support.card import Machine, is_simulated, simulated
+
+HAS_REAL_GPU = torch.cuda.is_available() and not is_simulated()
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if "card" in item.fixturenames:
+            item.add_marker("gpu")
+        if (mark := item.get_closest_marker("real_gpu")) and not HAS_REAL_GPU:
+            item.add_marker(pytest.mark.skip(reason=f"needs a real GPU for {mark.args[0]}"))
+        if item.get_closest_marker("simulated_gpu") and HAS_REAL_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs the simulated card, which a real one hides"))
+
+
+@pytest.fixture
+def card(request, tmp_path_factory):
+    """Without a GPU, this simulates the machine that the test's `gpu` mark describes. With one, it is None."""
+    if HAS_REAL_GPU:
+        yield None
+        return
+    if sys.platform != "linux":
+        pytest.skip("Triton exists on Linux only")
+    from shoal_kernels.float8 import card_has_float8
+
+    card_has_float8.cache_clear()
+    described = {name: value for mark in request.node.iter_markers("gpu") for name, value in mark.kwargs.items()}
+    with simulated(Machine(str(tmp_path_factory.mktemp("cards")), **described)) as cards:
+        yield cards
+
+
+@pytest.fixture(autouse=True)
+def _card_where_marked(request):
+    if request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("card")
 
 
 @pytest.fixture(scope="session")

@@ -2,12 +2,11 @@ import pytest
 import torch
 
 from shoal_kernels.plain import PlainKernels
-from tests.support.interpreter import ChainWatch, hasten_interpreter
 
 
 @pytest.fixture
-def device():
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def device(card):
+    return torch.device("cuda", 0)
 
 
 @pytest.fixture
@@ -16,30 +15,24 @@ def twin():
 
 
 @pytest.fixture
-def fused(monkeypatch):
-    pytest.importorskip("triton")
-    hasten_interpreter(monkeypatch)
+def fused(card):
     from shoal_kernels.gpu import GpuKernels
 
     return GpuKernels()
 
 
 @pytest.fixture
-def folding(fused, device, monkeypatch):
+def folding(fused):
     """The GPU set with all that is off by default, as far as the card allows."""
-    if device.type == "cpu":
-        ChainWatch(monkeypatch)
-    chained = device.type == "cpu" or torch.cuda.get_device_capability() >= (9, 0)
-    return type(fused)(fused_projections=True, dependent_launch=chained)
+    return type(fused)(fused_projections=True, dependent_launch=torch.cuda.get_device_capability() >= (9, 0))
 
 
 @pytest.fixture(params=["twin", "fused"])
-def kernels(request):
+def kernels(request, card):
     return request.getfixturevalue(request.param)
 
 
-# Triton's interpreter gets bfloat16 wrong.
-@pytest.fixture(params=["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["float32", "float16", "bfloat16"])
 def dtype(request):
     return getattr(torch, request.param)
 

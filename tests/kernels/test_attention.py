@@ -79,7 +79,7 @@ def test_one_long_request_does_not_pad_the_short_ones():
     assert len(groups) < 8
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(total_bytes=2**34)
 def test_pages_past_two_billion_elements_are_reached(fused, device):
     batch, shape, queries, cache = build("mixed, large heads", device, torch.float16)
     skipped = 2**31 // cache[0, 0].numel()

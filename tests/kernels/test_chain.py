@@ -6,24 +6,23 @@ import torch
 from shoal_kernels.interface import PreNorm, QKNorm, Routing
 from tests.kernels.inputs import ints
 from tests.kernels.weights import random_experts, random_matrix, tensors_of
-from tests.support.interpreter import ChainWatch
 
 gpu = pytest.importorskip("shoal_kernels.gpu")
 
 
 def half(*size):
-    return torch.randn(size).half()
+    return torch.randn(size, device="cuda").half()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="watches Triton's interpreter")
-def test_every_program_waits_and_until_then_only_reads_weights(fused, monkeypatch):
+@pytest.mark.simulated_gpu
+def test_every_program_waits_and_until_then_only_reads_weights(card):
+    """The card itself refuses a program that writes before its wait, or that never waits."""
     from tests.kernels.launches import declared_kernels
 
-    monkeypatch.setattr("shoal_kernels.float8.card_has_float8", lambda: True)
-    watch, kernels = ChainWatch(monkeypatch), gpu.GpuKernels(fused_projections=True, dependent_launch=True)
-    gains, router, experts = half(32), half(4, 32), random_experts("plain", 1, 2, 32, torch.float16, "cpu", 1, 4)
+    kernels = gpu.GpuKernels(fused_projections=True, dependent_launch=True)
+    gains, router, experts = half(32), half(4, 32), random_experts("plain", 1, 2, 32, torch.float16, "cuda", 1, 4)
     sizes = {"plain": (6, 32), "int4-32": (6, 1024), "fp8-128-32": (6, 32)}
-    matrices = [random_matrix(form, size, torch.float16, "cpu") for form, size in sizes.items()]
+    matrices = [random_matrix(form, size, torch.float16, "cuda") for form, size in sizes.items()]
     for tokens in 1, 2, 17:
         x = half(tokens, 32)
         kernels.experts_mlp(x, experts, *kernels.route(x, router, None, Routing(1, "softmax", True)))
@@ -31,12 +30,12 @@ def test_every_program_waits_and_until_then_only_reads_weights(fused, monkeypatc
             kernels.linear(half(tokens, matrix.shape[1]), matrix, None)
         if kernels.folds(tokens, matrices[0]):
             kernels.norm_linear(x, PreNorm(x, gains, 1e-6), matrices[0], None, True)
-    x, cos_sin, slots = half(1, 96), torch.randn(1, 32), ints([0])
+    x, cos_sin, slots = half(1, 96), half(1, 32).float(), ints([0], "cuda")
     kernels.swiglu(kernels.add_rms_norm(x[:, :32], x[:, 32:64], gains, 1e-6)[0])
     kernels.rope_and_store(x, QKNorm(gains, gains, 1e-6), cos_sin, slots, slots, half(2, 1, 1, 1, 32))
     kernels.latent_rope_and_store(x[None], half(1, 64), gains, 1e-6, cos_sin, slots, slots, half(1, 1, 1, 1, 64))
 
-    weights = [tensor for matrix in matrices for tensor in tensors_of(matrix)]
-    assert watch.strays([gains, router, *weights]) == 0 < watch.strays([gains, router])
+    weights = [gains, router, *(tensor for matrix in matrices for tensor in tensors_of(matrix))]
+    assert {matrices[0].data_ptr()} < card.read_early <= {each.data_ptr() for each in weights}
     chainable = {each.__name__ for each in declared_kernels().values() if "launch_pdl" in each.arg_names}
-    assert watch.kernels == chainable, "call the others from this test"
+    assert card.chained == chainable, "call the others from this test"

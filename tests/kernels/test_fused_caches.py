@@ -8,6 +8,8 @@ from tests.kernels.inputs import assert_near, exact_attention, ints, make_attent
 
 FLOAT8 = torch.float8_e4m3fn
 DEEPSEEK, SMALL = LatentShape(512, 64, 128, 128), LatentShape(48, 8, 24, 20)
+# A card before sm_89 has no float8, and converts by its bits.
+EITHER_CARD = [pytest.param(f"sm_{each}", marks=pytest.mark.gpu(capability=each)) for each in (80, 90)]
 # name: (heads, widths, the batch)
 CASES = {
     "R1 at TP 16": (8, DEEPSEEK, {"decode": [1, 70], "prefill": [(3, 3), (2, 40)]}),
@@ -71,7 +73,8 @@ def test_the_latent_store_matches_its_twin(fused, twin, device, dtype, heads, la
         assert_near(got_cache, want_cache)
 
 
-def test_every_16_bit_value_is_stored_as_torch_rounds_it(fused, device, dtype):
+@pytest.mark.parametrize("_", EITHER_CARD)
+def test_every_16_bit_value_is_stored_as_torch_rounds_it(fused, device, dtype, _):
     values = torch.arange(-(2**15), 2**15, device=device).short().view(torch.float16).nan_to_num().to(dtype)
     qkv = torch.cat([torch.zeros(8, 9 * 1024, dtype=dtype, device=device), values.view(8, -1)], 1)
     cache, slots = torch.zeros(2, 1, 8, 8, 1024, device=device).to(FLOAT8), ints(range(8), device)
@@ -79,7 +82,8 @@ def test_every_16_bit_value_is_stored_as_torch_rounds_it(fused, device, dtype):
     assert torch.equal(cache[1].flatten().view(torch.uint8), values.clamp(-448, 448).to(FLOAT8).view(torch.uint8))
 
 
-def test_every_float8_value_is_widened_exactly(fused, device, dtype):
+@pytest.mark.parametrize("_", EITHER_CARD)
+def test_every_float8_value_is_widened_exactly(fused, device, dtype, _):
     shape, batch = AttentionShape(1, 1, 256, 1.0, None), make_batch(device, decode=[1])
     values = torch.arange(256, device=device).byte().view(FLOAT8).float().nan_to_num()
     queries, cache = make_attention_inputs(batch, shape, dtype)

@@ -1,5 +1,4 @@
-"""The GPU's products and routing against their plain twins. Real widths come one side at a time, to spare the
-interpreter."""
+"""The GPU's products and routing against their plain twins."""
 
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from shoal_kernels.linear.tiles import describe, ruled_tile
 from shoal_kernels.matrix import Fp8Matrix
 from tests.kernels.inputs import assert_near
 from tests.kernels.weights import random_experts, random_matrix
+from tests.support.card import sized
 
 float8 = pytest.importorskip("shoal_kernels.float8")
 
@@ -41,10 +41,6 @@ MLPS = {
     "act-order": ("ordered-32", 40, 2, (3, 32, 64), (3, 24)),
     "several tiles for each expert": ("plain", 200, 3, (2, 16, 24), (1, 4)),
 }
-LARGE = {
-    *("72B's down at TP 2", "a patch of tiles and a bit", "R1's hidden width", "a partial block of inputs"),
-    *("Mixtral's width at TP 8", "V2-Lite's width", "Qwen3-30B-A3B's hidden width", "several tiles for each expert"),
-}
 ROUTINGS = {
     "mixtral": (8, 4096, Routing(2, "softmax", True)),
     "qwen3-30b-a3b": (128, 256, Routing(8, "softmax", True)),
@@ -60,10 +56,9 @@ def weight_only(monkeypatch):
 
 
 @pytest.fixture
-def tensor_cores(monkeypatch, device):
-    if device.type == "cuda" and not float8.card_has_float8():
+def tensor_cores(device):
+    if not float8.card_has_float8():
         pytest.skip("needs sm_89 or later")
-    monkeypatch.setattr(float8, "card_has_float8", lambda: True)
 
 
 def linear_inputs(name, dtype, device):
@@ -80,14 +75,15 @@ def mlp_inputs(name, dtype, device):
     return x, random_experts(form, *sizes, dtype, device, first, total), ids.int(), shares
 
 
-def skip_if_slow(name, dtype, device):
-    if name in LARGE and dtype == torch.float32 and device.type == "cpu":
-        pytest.skip("float32's small tiles take the interpreter too long")
-
-
 @pytest.mark.parametrize("name", LINEARS)
 def test_a_packed_product_matches_its_twin(fused, twin, device, dtype, weight_only, name):
-    skip_if_slow(name, dtype, device)
+    inputs = linear_inputs(name, dtype, device)
+    assert_near(fused.linear(*inputs), twin.linear(*inputs))
+
+
+@pytest.mark.gpu(capability=80)
+@pytest.mark.parametrize("name", ["R1's partial block of outputs", "groups of 64, the last partial"])
+def test_a_card_without_float8_gives_the_same(fused, twin, device, dtype, weight_only, name):
     inputs = linear_inputs(name, dtype, device)
     assert_near(fused.linear(*inputs), twin.linear(*inputs))
 
@@ -108,7 +104,6 @@ def test_the_tensor_cores_get_each_block_of_a_row_with_its_own_scale(fused, twin
 
 @pytest.mark.parametrize("name", MLPS)
 def test_experts_match_their_twin(fused, twin, device, dtype, weight_only, name):
-    skip_if_slow(name, dtype, device)
     inputs = mlp_inputs(name, dtype, device)
     assert_near(fused.experts_mlp(*inputs), twin.experts_mlp(*inputs))
 
@@ -142,7 +137,6 @@ def test_routing_matches_its_twin(fused, twin, device, dtype, name):
     assert_near(got, want)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", ["deepseek-v2", "three groups"])
 def test_routing_gives_distinct_experts_whatever_it_is_given(fused, device, name):
     x, weight, bias, routing = routing_inputs(name, torch.float32, device)
@@ -151,7 +145,7 @@ def test_routing_gives_distinct_experts_whatever_it_is_given(fused, device, name
         assert len(set(ids) & set(range(len(weight)))) == routing.top_k
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 40, 300, 2000])
 @pytest.mark.parametrize(
     ("form", "top_k", "sizes"),
@@ -160,23 +154,25 @@ def test_routing_gives_distinct_experts_whatever_it_is_given(fused, device, name
 def test_whole_layers_match_their_twins_and_repeat_exactly(
     fused, twin, device, weight_only, form, top_k, sizes, tokens
 ):
+    sizes = sized(sizes, (8, 128, 256))
     x = torch.randn(tokens, sizes[2], dtype=torch.bfloat16, device=device)
     experts = random_experts(form, *sizes, x.dtype, device)
     shares, ids = torch.randn(tokens, sizes[0], device=device).softmax(1).topk(top_k)
-    matrix = random_matrix(form, (5120, sizes[2]), x.dtype, device)
+    matrix = random_matrix(form, (sized(5120, 320), sizes[2]), x.dtype, device)
     for name, inputs in (("experts_mlp", (x, experts, ids.int(), shares)), ("linear", (x, matrix, None))):
         got, want = getattr(fused, name)(*inputs), getattr(twin, name)(*inputs).float()
         assert (got - want).norm() < 0.015 * want.norm()
         assert torch.equal(got, getattr(fused, name)(*inputs))
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [40, 300, 2000])
 def test_whole_layers_on_the_tensor_cores_differ_only_by_rounding(fused, twin, device, tensor_cores, tokens):
-    x = torch.randn(tokens, 7168, dtype=torch.bfloat16, device=device)
-    experts = random_experts("fp8-128-128", 256, 128, 7168, x.dtype, device)
-    shares, ids = torch.randn(tokens, 256, device=device).softmax(1).topk(8)
-    matrix = random_matrix("fp8-128-128", (2112, 7168), x.dtype, device)
+    count, hidden = sized((256, 7168), (8, 256))
+    x = torch.randn(tokens, hidden, dtype=torch.bfloat16, device=device)
+    experts = random_experts("fp8-128-128", count, 128, hidden, x.dtype, device)
+    shares, ids = torch.randn(tokens, count, device=device).softmax(1).topk(8)
+    matrix = random_matrix("fp8-128-128", (2112, hidden), x.dtype, device)
     # Each rounding of the activations brings 2.6%.
     cases = ("experts_mlp", (x, experts, ids.int(), shares), 0.06), ("linear", (x, matrix, None), 0.035)
     for name, inputs, most in cases:
@@ -191,18 +187,17 @@ def test_the_largest_float8_tile_leaves_registers_for_both_of_its_sums():
     assert (tile.rows, tile.outputs, tile.warps) == (64, 128, 8)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(total_bytes=2**34)
 def test_experts_past_two_billion_weights_are_reached(fused, twin, device):
     x, experts, ids, shares = mlp_inputs("partial blocks", torch.float16, device)
     skipped = 2**31 // experts.gate.values[0].numel()
 
     def far(matrix):
-        tensors = [
-            torch.cat([each.new_empty(skipped, *each.shape[1:]), each]) for each in (matrix.values, matrix.scales)
-        ]
+        tensors = [each.new_empty(skipped + len(each), *each.shape[1:]) for each in (matrix.values, matrix.scales)]
+        tensors[0][skipped:], tensors[1][skipped:] = matrix.values, matrix.scales
         return Fp8Matrix(*tensors, matrix.block_outputs, matrix.block_inputs)
 
     large = replace(experts, gate=far(experts.gate), up=far(experts.up), down=far(experts.down), first=0)
-    ids[:] = torch.arange(3)
+    ids[:] = torch.arange(3, device=device)
     want = twin.experts_mlp(x, replace(experts, first=0), ids, shares)
     assert_near(fused.experts_mlp(x, large, ids + skipped, shares), want)

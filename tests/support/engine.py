@@ -12,7 +12,7 @@ import torch
 from shoal.v1.shard_pb2 import RouterMessage, ShardRequest, TokenSampling
 from shoal_shard.engine.startup import Engine
 from shoal_shard.parallel.pod import alone
-from shoal_shard.parallel.world import join_world
+from shoal_shard.parallel.world import choose_device, join_world
 from shoal_shard.settings import EngineSettings
 
 
@@ -57,7 +57,7 @@ class LocalShard:
     @torch.inference_mode()
     def __init__(self, folder, device="cpu", **settings):
         settings = EngineSettings(str(folder), device=device, **{"max_running_requests": 8} | settings)
-        self.engine = Engine(settings, folder, join_world(settings, 0, torch.device(device), None), Mock())
+        self.engine = Engine(settings, folder, join_world(settings, 0, choose_device(settings, 0, 0), None), Mock())
         self.leader = self.engine.leader(alone)
         self.answers = defaultdict(Answer)
         self._ids = count(1)

@@ -18,19 +18,21 @@ class FakeCard:
     processes: tuple = ()  # (pid, bytes)
 
 
-def fake_nvml(monkeypatch, *cards, driver="535.104.05", cuda=12020):
+def nvml_answers(cards, driver, cuda):
     def memory(card):
         if card.free_bytes is None:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
         return SimpleNamespace(total=card.total_bytes, free=card.free_bytes)
 
-    answers = {
+    return {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
         "nvmlSystemGetDriverVersion": lambda: driver,
         "nvmlSystemGetCudaDriverVersion_v2": lambda: cuda,
         "nvmlDeviceGetCount": lambda: len(cards),
         "nvmlDeviceGetHandleByIndex": cards.__getitem__,
+        "nvmlDeviceGetHandleByUUID": {card.uuid: card for card in cards}.__getitem__,
+        "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=0),
         "nvmlDeviceGetUUID": lambda card: card.uuid,
         "nvmlDeviceGetName": lambda card: card.name,
         "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
@@ -39,7 +41,10 @@ def fake_nvml(monkeypatch, *cards, driver="535.104.05", cuda=12020):
             SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in card.processes
         ],
     }
-    for name, answer in answers.items():
+
+
+def fake_nvml(monkeypatch, *cards, driver="535.104.05", cuda=12020):
+    for name, answer in nvml_answers(cards, driver, cuda).items():
         monkeypatch.setattr(pynvml, name, answer)
     for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
         monkeypatch.delenv(name, raising=False)

@@ -19,7 +19,7 @@ class Switches:
 
     def __init__(self, folder, stand_in=True):
         self._folder = folder
-        site = [str(Path(__file__).with_name("rank_site")), *filter(None, [os.environ.get("PYTHONPATH")])]
+        site = [str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.env = {"RANK_SWITCHES": str(folder), "PYTHONPATH": os.pathsep.join(site)}
         if stand_in:
             self.on("stand-in")

@@ -14,6 +14,8 @@ from shoal_kernels.plain import PlainKernels
 from shoal_shard.engine import compiling, loading, startup
 from shoal_shard.errors import LaunchError
 from shoal_shard.scheduler.grammar import Grammars
+from tests.kernels.launches import declared_kernels
+from tests.support.card import sized
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engine import LocalShard, random_prompt, request
 from tests.support.models import EOS_ID
@@ -31,6 +33,13 @@ SHAPES = {
     "fp8 experts": ("qwen3-30b-a3b", {"quantization_config": fp8()}, {}),
     "latent attention": ("deepseek-v2-lite", {}, {}),
     "fp8 cache": ("qwen3-0.6b", {}, {"kv_cache_dtype": "fp8"}),
+}
+TOY = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 503, "bos_token_id": 0, "eos_token_id": 1}
+TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+TOYS = {
+    "qwen3-0.6b": {},
+    "qwen3-30b-a3b": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "deepseek-v2-lite": {"n_routed_experts": 8, "moe_intermediate_size": 32, "kv_lora_rank": 64},
 }
 OPTIONS = (
     *({}, {"temperature": 1, "top_k": 16}, {"temperature": 1, "top_p": 0.5}, {"logprobs": True}),
@@ -171,11 +180,18 @@ def test_a_leader_has_read_its_tokenizer_before_it_can_serve(monkeypatch, tiny):
 
 def late_compilations(folder, longest, options=OPTIONS, device="cuda", **settings):
     """After batches of many sizes, with prompts of up to `longest` tokens."""
-    sizes = {"context_length": longest + 64, "max_total_tokens": 32768, "max_running_requests": 48}
+    for kernel in declared_kernels().values():
+        kernel.device_caches.clear()  # Otherwise an earlier test may have compiled what warm-up misses.
+    sizes = {"context_length": longest + 64, "max_total_tokens": 32768, "max_running_requests": sized(48, 18)}
+    sizes |= sized({}, {"chunked_prefill_size": 300, "cuda_graph_bs": (1, 2, 16)})
     shard, draw = LocalShard(folder, device, dtype="bfloat16", **sizes, **settings), random.Random(0)
-    for batch in (1, 1, 2, 3, 15, 16, 17, 32, 48, 70):
-        lengths = [draw.choice((1, 16, draw.randint(2, 300), draw.randint(2, longest))) for _ in range(batch)]
-        requests = [request(random_prompt(n, batch), draw.randint(1, 20), **draw.choice(options)) for n in lengths]
+    for batch in sized((1, 1, 2, 3, 15, 16, 17, 32, 48, 70), (1, 2, 17)):
+        lengths = [
+            draw.choice((1, 16, draw.randint(2, sized(300, 40)), draw.randint(2, longest))) for _ in range(batch)
+        ]
+        requests = [
+            request(random_prompt(n, batch), draw.randint(1, sized(20, 4)), **draw.choice(options)) for n in lengths
+        ]
         assert all(answer.tokens for answer in shard.run(*requests))
     return shard.load.late_compilations
 
@@ -185,8 +201,8 @@ def late_compilations(folder, longest, options=OPTIONS, device="cuda", **setting
 @pytest.mark.parametrize("name", SHAPES)
 def test_no_shape_compiles_a_kernel_after_warm_up(tmp_path, name):
     config, changes, settings = SHAPES[name]
-    write_config(tmp_path, CONFIGS / config, num_hidden_layers=2, **changes)
-    assert late_compilations(tmp_path, 8000, load_format="dummy", **settings) == 0
+    write_config(tmp_path, CONFIGS / config, num_hidden_layers=2, **changes, **sized({}, TOY | TOYS[config]))
+    assert late_compilations(tmp_path, sized(8000, 150), load_format="dummy", **settings) == 0
 
 
 @pytest.mark.gpu
@@ -194,4 +210,7 @@ def test_no_shape_compiles_a_kernel_after_warm_up(tmp_path, name):
 @pytest.mark.parametrize("algorithm", [None, "NEXTN", "STANDALONE", "NGRAM"])
 def test_no_tree_of_drafts_or_grammar_compiles_a_kernel_after_warm_up(drafted, algorithm):
     grammar = {"grammar": LLMatcher.grammar_from_regex("([a-f]{2,5}-){6}[0-9]"), "stop_token_ids": [EOS_ID]}
-    assert late_compilations(drafted.target, 400, (*OPTIONS, grammar), **drafted.flags(algorithm, tree=True)) == 0
+    assert (
+        late_compilations(drafted.target, sized(400, 100), (*OPTIONS, grammar), **drafted.flags(algorithm, tree=True))
+        == 0
+    )

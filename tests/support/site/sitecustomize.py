@@ -1,8 +1,12 @@
-"""On a server's PYTHONPATH, this lets a test steer the server's ranks through files. See `tests.support.ranks`."""
+"""On a process's PYTHONPATH, this gives it simulated cards, and lets a test steer a server's ranks through files.
+
+See `tests.support.card` and `tests.support.ranks`.
+"""
 
 import os
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 
@@ -25,5 +29,10 @@ def steer(switches, rank):
         sys.modules["shoal_shard.engine.startup"] = stand_in_rank
 
 
-if "shoal_shard.engine.rank" in sys.orig_argv:
+if "SHOAL_TEST_CARDS" in os.environ:
+    sys.path.append(str(Path(__file__).parents[3]))
+    from tests.support.card import Machine, plug_in
+
+    plug_in(Machine.inherited(), setattr, for_good := ExitStack())
+if "shoal_shard.engine.rank" in sys.orig_argv and "RANK_SWITCHES" in os.environ:
     steer(Path(os.environ["RANK_SWITCHES"]), rank=int(sys.orig_argv[-3]))
