@@ -59,15 +59,17 @@ class _GraphCapture(Capture):
 
 def choose_capture(device: torch.device, *, record_on_cpu: bool) -> Capture:
     if device.type == "cuda":
-        return _GraphCapture(partial(_cuda_graph, torch.cuda.graph_pool_handle()))
+        # Torch frees a stream's cuBLAS workspace along with any graph that was captured on that stream. So graphs that
+        # may end at different times cannot share one, as they would by default.
+        return _GraphCapture(partial(_cuda_graph, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)))
     return _GraphCapture(recording) if record_on_cpu else Capture()
 
 
 @contextmanager
-def _cuda_graph(pool: Any) -> Iterator[Work]:
+def _cuda_graph(pool: Any, stream: torch.cuda.Stream) -> Iterator[Work]:
     """All graphs share one memory pool, so any replay may overwrite what another left in it. Whole graphs leave their
     results in static buffers. Pieces also hand tensors on in the pool, so no other graph may run between them."""
     graph = torch.cuda.CUDAGraph()
     # NCCL's watchdog thread queries events, which the default mode would count against this capture.
-    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
         yield graph.replay
