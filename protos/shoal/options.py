@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from shoal.conversation import Message, Tool, messages_of, to_json, tools_of
 from shoal.v1 import inference_pb2 as pb
 
-# Each has the fields of `shoal.v1.ChatMessage`, as in {"role": ..., "content": ...}.
-Messages = Sequence[Mapping[str, Any] | pb.ChatMessage]
+# Each is as OpenAI's API takes it, or has the fields of `shoal.v1.ChatMessage`: {"role": ..., "content": ...}.
+Messages = Sequence[Message]
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -35,7 +36,7 @@ class SamplingOptions(TypedDict, total=False):
 class ChatOptions(TypedDict, total=False):
     """What shapes a conversation's prompt, besides its messages."""
 
-    tools: Sequence[Mapping[str, Any]]  # Each has a "name", and may have a "description" and "parameters".
+    tools: Sequence[Tool]  # As OpenAI's API takes them, or only what that has under "function".
     chat_template_kwargs: Mapping[str, Any]
 
 
@@ -49,16 +50,29 @@ class GenerateOptions(SamplingOptions, ChatOptions, total=False):
     json_object: bool
     regex: str
     choice: Sequence[str]
-    tool_choice: Literal["auto", "none", "required"] | Mapping[str, str]  # Or {"name": ...}.
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any]  # Or {"name": ...}, or as OpenAI.
     parallel_tool_calls: bool
     separate_reasoning: bool
+    stop_in_reasoning: bool
+    cache_salt: str
+    continuous_usage: bool
+
+
+_OUR_NAMES = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
+    "min_tokens": "min_new_tokens",
+    "response_format": "json_schema or json_object",
+    "functions": "tools",
+    "function_call": "tool_choice",
+    "timeout": "timeout_s",
+}
 
 
 def output_format(kind: str, value: Any) -> pb.OutputFormat:
     """`kind` is a field of `shoal.v1.OutputFormat`, and `value` what `GenerateOptions` has under that name."""
     match kind:
         case "json_schema":
-            return pb.OutputFormat(json_schema=value if isinstance(value, str) else json.dumps(value))
+            return pb.OutputFormat(json_schema=value if isinstance(value, str) else to_json(kind, value))
         case "regex":
             return pb.OutputFormat(regex=value)
         case "choice":
@@ -67,13 +81,17 @@ def output_format(kind: str, value: Any) -> pb.OutputFormat:
             return pb.OutputFormat(json_object=pb.AnyObject() if value else None)
 
 
-def tool_choice(choice: str | Mapping[str, str]) -> pb.ToolChoice:
-    if not isinstance(choice, str):
-        return pb.ToolChoice(mode=pb.TOOL_MODE_REQUIRED, name=choice["name"])
-    modes = {"auto": pb.TOOL_MODE_UNSPECIFIED, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
-    if choice not in modes:
-        raise ValueError(f'tool_choice must be "auto", "none", "required" or {{"name": ...}}, got {choice!r}')
-    return pb.ToolChoice(mode=modes[choice])
+def tool_choice(choice: str | Mapping[str, Any]) -> pb.ToolChoice:
+    match choice:
+        case "auto":
+            return pb.ToolChoice()
+        case "none":
+            return pb.ToolChoice(mode=pb.TOOL_MODE_NONE)
+        case "required":
+            return pb.ToolChoice(mode=pb.TOOL_MODE_REQUIRED)
+        case {"name": str(name)} | {"function": {"name": str(name)}}:
+            return pb.ToolChoice(mode=pb.TOOL_MODE_REQUIRED, name=name)
+    raise ValueError(f'tool_choice must be "auto", "none", "required" or {{"name": ...}}, got {choice!r}')
 
 
 def tool(name: str, description: str | None = None, parameters: Mapping[str, Any] | None = None) -> pb.Tool:
@@ -87,9 +105,9 @@ def batch(prompts: Sequence[str | Sequence[int]]) -> list[pb.Prompt]:
 def chat_fields(messages: Messages | None, options: ChatOptions) -> dict[str, Any]:
     variables = options.get("chat_template_kwargs")
     return {
-        "messages": [turn if isinstance(turn, pb.ChatMessage) else pb.ChatMessage(**turn) for turn in messages or ()],
-        "tools": [tool(**each) for each in options.get("tools") or ()],
-        "chat_template_kwargs": json.dumps(variables) if variables else "",
+        "messages": messages_of(messages),
+        "tools": tools_of(options.get("tools")),
+        "chat_template_kwargs": to_json("chat_template_kwargs", variables) if variables else "",
     }
 
 
@@ -97,6 +115,11 @@ def generate_request(
     prompt: str | None, messages: Messages | None, token_ids: Sequence[int] | None, options: GenerateOptions
 ) -> pb.GenerateRequest:
     fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if isinstance(prompt, list | Mapping):
+        raise ValueError("prompt must be a string; give a conversation as messages=, and several prompts as batch=")
+    for name in fields.keys() - GenerateOptions.__annotations__.keys() - {"format"}:
+        advice = f"; use {_OUR_NAMES[name]}" if name in _OUR_NAMES else ""
+        raise ValueError(f"{name} is not an option of generate(){advice}")
     if isinstance(fields.get("stop"), str):  # Protobuf would take it for a list of characters.
         fields["stop"] = [fields["stop"]]
     sampling = {name: fields.pop(name) for name in SamplingOptions.__annotations__ if name in fields}
