@@ -26,9 +26,11 @@ _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\\[])*\]|\(\?<?[=!]|.", re.DOTALL)
 
 
-def json_rule(schema: Json) -> str:
+def json_rule(schema: Json, lenient: bool = False) -> str:
+    """With `lenient`, llguidance passes over the keywords that it would refuse."""
+    options = _OPTIONS | {"lenient": True} if lenient else _OPTIONS
     enforceable = rewritten(schema, lambda part: _enforceable(part, schema))
-    return f"%json {json.dumps(enforceable | {'x-guidance': _OPTIONS}, ensure_ascii=False)}"
+    return f"%json {json.dumps(enforceable | {'x-guidance': options}, ensure_ascii=False)}"
 
 
 def is_approximated(schema: Json) -> bool:

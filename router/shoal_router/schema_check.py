@@ -15,7 +15,7 @@ import grpc
 from shoal.client import ShoalError
 from shoal.v1.common_pb2 import FINISH_REASON_STOP
 from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse
-from shoal_router.chat import json_object, must_call
+from shoal_router.chat import has_format, json_object, must_call
 from shoal_router.schema import is_approximated
 from shoal_router.text.markup import END_THINK, THINK, Markup
 
@@ -30,6 +30,7 @@ class SchemaCheck:
     answer: str  # a schema, or empty
     arguments: Mapping[str, str]  # by tool
     markup: Markup
+    is_loose: bool  # Amid free text, a grammar holds a call only as far as it can, and refuses no schema.
 
     @classmethod
     def of(cls, request: GenerateRequest, markup: Markup) -> Self | None:
@@ -38,9 +39,9 @@ class SchemaCheck:
         if request.HasField("format") and not must_call(request):
             answer = request.format.json_schema
         if markup.calls:
-            all_are_held = must_call(request) or request.format.WhichOneof("kind") is not None
+            all_are_held = has_format(request)
             arguments = {tool.name: tool.parameters for tool in request.tools if tool.strict or all_are_held}
-        return cls(answer, arguments, markup) if answer or arguments else None
+        return cls(answer, arguments, markup, not has_format(request)) if answer or arguments else None
 
     async def passing(self, responses: Responses, threads: Executor) -> Responses:
         """The same responses, or an error in place of the last. `threads` are `shoal.grammars.grammar_threads`."""
@@ -65,12 +66,12 @@ class SchemaCheck:
             _check("The answer", answer, self.answer)
         for name, arguments in calls:
             if name in self.arguments:
-                _check(f"The call of {name}", arguments, self.arguments[name])
+                _check(f"The call of {name}", arguments, self.arguments[name], self.is_loose)
 
 
-def _check(what: str, text: str, schema_text: str) -> None:
+def _check(what: str, text: str, schema_text: str, is_loose: bool = False) -> None:
     schema = json_object("schema", schema_text or "{}")
-    if not is_approximated(schema) and not _ESCAPED_NAME.search(text):
+    if not (is_loose or is_approximated(schema) or _ESCAPED_NAME.search(text)):
         return
     from shoal_router.validation import violation  # Most routers never need jsonschema, which is slow to import.
 

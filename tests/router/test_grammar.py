@@ -8,8 +8,9 @@ import pytest
 
 from shoal.limits import InvalidRequest
 from tests.router import checkpoints
-from tests.router.dialects import CITY, TAG_KINDS, TOOLS, WRITTEN, dialect, prepared, two_calls
+from tests.router.dialects import CITY, TAG_KINDS, TOOLS, WRITTEN, dialect, prepared, two_calls, written
 
+STRICT = [TOOLS[0] | {"strict": True}, TOOLS[1]]
 NUMBERED = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
 
@@ -72,6 +73,51 @@ def test_required_calls_are_held_to_the_models_own_format_and_the_schema(name, t
     assert allows(calls)
     assert allows("<think>Hm</think>\n\n" + calls)
     assert not any(map(allows, ["Hello", "", calls.replace("city", "town"), calls.replace("weather", "other")]))
+
+
+@pytest.mark.parametrize("tags", TAG_KINDS)
+@pytest.mark.parametrize("name", WRITTEN)
+def test_strict_tools_leave_text_free_and_hold_a_call_once_it_opens(name, tags):
+    model = dialect(name, tags)
+    allows, prose = judge(model, tools=STRICT), "" if name == "llama3" else "I will look.\n"
+    good, bad = ("weather", '{"city": "Oslo"}'), ("weather", '{"city": 1}')
+    free = ("weather_now", '{"any": ["thing"]}')
+    assert all(map(allows, ["", "Hello 🙂 < [", '{"name": "Ada"}', "<think>Hm", "<think>Hm</think>\n\nYes"]))
+    for before in prose, f"<think>Hm</think>\n\n{prose}", f"<think>{prose}":
+        before += model[0].tool_format.tags[0] * (before == "<think>")
+        for calls in [good], [good, good], [free], [good, free]:
+            assert allows(before + written(name, calls))
+        assert allows(before + written(name, [good]) + " Done")
+        assert not any(allows(before + written(name, calls)) for calls in ([bad], [good, bad]))
+        assert not allows(before + written(name, [good]).partition("Oslo")[0])
+
+
+def test_a_tag_that_is_spelt_in_pieces_opens_a_strict_call_too():
+    allows = judge(dialect(), tools=STRICT)
+    rest = written("hermes", [("weather", '{"city": "Oslo"}')]).removeprefix("<tool_")
+    assert (allows("<tool_", rest), allows("<tool_", rest.replace("city", "town"))) == (True, False)
+
+
+def test_strict_tools_refuse_no_schema_and_no_option():
+    unique = {"properties": {"n": {"type": "array", "uniqueItems": True}}}
+    schemas = {"f": unique, "g": {"properties": {"n": {"type": "foo"}}}, "h": {"description": "a" * 2**18}}
+    tools = [{"name": name, "parameters": schema, "strict": True} for name, schema in schemas.items()]
+    model, library = dialect(template="{{ tools is none }}{{ messages }}")
+    allows = judge((model, library), tools=tools, min_new_tokens=1, stop="<s>", stop_token_ids=[0])
+    assert [allows(written("hermes", [(name, '{"n": 1}')])) for name in schemas] == [False, True, True]
+    assert allows("a<s>")
+    assert allows("a<unk>")
+    assert prepared(model, tools=tools, tool_choice="none").shard_request.sampling.grammar == ""
+    assert prepared(model, tools=TOOLS).shard_request.sampling.grammar == ""
+
+
+@pytest.mark.parametrize("tags", TAG_KINDS)
+@pytest.mark.parametrize("name", [name for name in WRITTEN if name != "llama3"])
+def test_required_calls_may_end_reasoning_that_is_never_closed(name, tags):
+    allows = judge(dialect(name, tags), tools=TOOLS, tool_choice="required")
+    assert allows(f"<think>Hm{two_calls(name)}")
+    assert not allows(f"<think>Hm{two_calls(name).replace('city', 'town')}")
+    assert not allows(f"<think>Hm{two_calls(name)}</think>")
 
 
 def test_a_named_tool_is_called_once_and_so_is_any_without_parallel_calls():

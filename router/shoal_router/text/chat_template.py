@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -29,6 +29,11 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
+    """Jinja's own escapes HTML, and sorts the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
@@ -40,7 +45,7 @@ class ChatTemplate:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
-        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML.
+        environment.filters["tojson"] = _to_json
         functions = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
         return environment.from_string(self.source, globals={**self._special_tokens, **functions})
 

@@ -32,6 +32,11 @@ class ToolFormat:
         """Whether calls follow each other as plain JSON, with no tag for each."""
         return self.call[0].startswith("{")
 
+    def write(self, calls: Sequence[tuple[str, str]]) -> str:
+        """Calls, given as names and arguments, as the model would write them."""
+        each = (f"{self.call[0]}{name}{self.call[1]}{arguments}{self.call[2]}" for name, arguments in calls)
+        return self.opening + ("; " if self.separator is None else self.separator).join(each) + self.closing
+
     def head_for(self, names: Sequence[str]) -> re.Pattern[str]:
         """Ends where the arguments' object starts. Its one group is the name."""
         return re.compile(self.head.replace("NAME", f"({'|'.join(map(re.escape, names))})") + r"\s*(?=\{)")
@@ -110,6 +115,11 @@ FORMATS = (
     HERMES,
     _LLAMA3,
 )
+
+
+def bare_head(names: Sequence[str]) -> str:
+    """A regular expression for a call with no tag, up to its arguments."""
+    return r"\s*;?" + _JSON_HEAD.replace("NAME", f"(?:{'|'.join(map(re.escape, names))})")
 
 
 def choose_format(parser: str, template: str) -> ToolFormat | None:

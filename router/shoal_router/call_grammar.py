@@ -1,0 +1,82 @@
+"""The rules that hold a model to tool calls: where it must call, and where it may write anything else instead."""
+
+from shoal.grammars import MAX_GRAMMAR_BYTES
+from shoal.v1.inference_pb2 import GenerateRequest, Sampling, Tool
+from shoal_router.chat import json_object, must_call
+from shoal_router.lark import check_size, free_text_rules, literal, pattern, problem_of, spelt
+from shoal_router.model import ServedModel
+from shoal_router.schema import json_rule
+from shoal_router.text.markup import END_THINK, THINK, Calls, Markup
+from shoal_router.text.tokenizer import Tokenizer
+from shoal_router.text.tool_formats import bare_head
+
+
+def arguments_rule(tool: Tool, index: int, lenient: bool = False) -> str:
+    schema = json_object(f"tools[{index}].parameters", tool.parameters or '{"additionalProperties": false}')
+    return json_rule(schema | {"type": "object"}, lenient)
+
+
+def call_rules(request: GenerateRequest, calls: Calls, arguments: dict[int, str], tokenizer: Tokenizer) -> list[str]:
+    """`calls`, and `opened` for what follows their first tag. `arguments` has a rule for each tool, by its index."""
+    form = calls.format
+
+    def spell(text: str) -> str:
+        return spelt(text, form.tags, tokenizer)
+
+    alternatives = [f"{spell(request.tools[index].name + form.call[1])} arguments_{index}" for index in arguments]
+    # Where the answer may be JSON too, only the tag tells a call from it.
+    opening = (form.tags[0] if form.may_omit_tag and not must_call(request) else form.opening) + form.call[0]
+    more = "" if calls.only_one or form.separator is None else f"({spell(form.separator + form.call[0])} call)*"
+    # Where nothing closes the calls, each has the tag, and free text takes the separator's place.
+    rest = f"{more} {spell(form.closing)}" if form.closing else ""
+    return [
+        f"calls: {spell(opening)} call {more} {spell(form.closing)}",
+        f"opened: {spell(opening.removeprefix(form.tags[0]))} call {rest}",
+        f"call: ({' | '.join(alternatives)}) {spell(form.call[2])}",
+        *(f"arguments_{index}: {rule}" for index, rule in arguments.items()),
+    ]
+
+
+def strict_grammar(request: GenerateRequest, markup: Markup, calls: Calls, model: ServedModel) -> str:
+    """Free text, reasoning included, in which a call that opens is held to its end.
+
+    No schema is refused. What llguidance cannot hold a call to, `schema_check.py` checks once the call is written.
+    """
+    strict = {index: tool for index, tool in enumerate(request.tools) if tool.strict}
+    # An end of sequence would end the grammar, so where it is to be ignored, the grammar never allows one.
+    rules = ["start: endless", "endless: part endless"] if request.sampling.ignore_eos else ["start: part* TEXT"]
+    rules += [*_part_rules(request.sampling, markup, calls, strict, model), f"object: {json_rule({'type': 'object'})}"]
+    arguments = dict.fromkeys(range(len(request.tools)), "object")
+
+    def grammar() -> str:
+        return "\n".join(rules + call_rules(request, calls, arguments, model.tokenizer_for("tools")))
+
+    check_size("tools", loosest := grammar())
+    room_bytes = MAX_GRAMMAR_BYTES - len(loosest.encode())
+    for index, tool in strict.items():
+        rule = arguments_rule(tool, index, lenient=True) if len(tool.parameters) <= room_bytes else ""
+        if 0 < (size := len(rule.encode())) <= room_bytes and not problem_of(rule):
+            arguments[index], room_bytes = rule, room_bytes - size
+    return grammar()
+
+
+def _part_rules(
+    sampling: Sampling, markup: Markup, calls: Calls, strict: dict[int, Tool], model: ServedModel
+) -> list[str]:
+    """`part` is free text and whatever ends it."""
+    form, tokenizer = calls.format, model.tokenizer_for("tools")
+    ends, parts, bare = {"to_tag": form.tags[0]}, ["to_tag opened"], ""
+    if markup.reasoning != "no":
+        ends["to_answer"] = END_THINK
+        parts.append("to_answer")
+    if form.may_omit_tag:
+        bare = bare_head([tool.name for tool in strict.values()])
+        for index, tool in strict.items():
+            parts.append(f"{pattern(bare_head([tool.name]) + ' ?')} arguments_{index} {literal(form.call[2])}")
+    # Text matches no special token, so those that begin the reasoning or end the output have to be named.
+    known_ids = (id_ for id_ in sampling.stop_token_ids if 0 <= id_ < model.info.vocab_size)
+    named = {tokenizer.marker_id(THINK), *tokenizer.special_ids(sampling.stop)}
+    named |= {id_ for id_ in known_ids if not tokenizer.visible_pieces[id_]}
+    named -= {*model.info.eos_token_ids, *map(tokenizer.marker_id, ends.values())}
+    parts += sorted(f"TEXT <[{id_}]>" for id_ in named if id_ is not None)
+    return [f"part: {' | '.join(parts)}", *free_text_rules(ends, tokenizer, not_starting=bare)]
