@@ -1,5 +1,6 @@
 """shoal.v1.InferenceService: the router's methods, with failures as gRPC statuses."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
@@ -50,8 +51,10 @@ class InferenceService:
                     data = response.SerializeToString()
                     if is_prompt_scores(response):
                         held.setdefault(response.index, []).append(data)
-                    else:
-                        await context.write(b"".join([*held.pop(response.index, ()), data]) if held else data)
+                        continue
+                    if held and response.index in held:  # A long join lets go of the GIL.
+                        data = await asyncio.to_thread(b"".join, [*held.pop(response.index), data])
+                    await context.write(data)
 
     async def Tokenize(self, request: bytes, context: Context) -> bytes:
         async with _as_status(context):

@@ -29,7 +29,7 @@ from shoal_router.model import ServedModel
 logger = logging.getLogger(__name__)
 
 # Whatever a request of this size holds, parsing it takes a few tens of milliseconds at most.
-INLINE_BYTES = 128 * 2**10
+INLINE_BYTES = 64 * 2**10
 PROCESSES = 4
 
 P = ParamSpec("P")

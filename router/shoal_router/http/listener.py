@@ -1,13 +1,16 @@
 """Opens the public HTTP port, for a router or for a node that answers only health."""
 
+import asyncio
 import logging
-from contextlib import AsyncExitStack
+import socket
+from contextlib import AsyncExitStack, closing
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from shoal.transport import cannot_listen
+from shoal_router.http.gate import Gate
 from shoal_router.settings import RouterSettings
 
 BACKLOG = 4096
@@ -44,9 +47,24 @@ async def listen_http(
     )
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    host, context = settings.host.strip("[]"), settings.tls.server_context() if settings.tls else None
     try:
-        await web.TCPSite(runner, host, settings.port, backlog=BACKLOG, ssl_context=context, reuse_port=shared).start()
+        listeners = [stack.enter_context(each) for each in await _bind(settings.host, settings.port, shared)]
     except OSError as error:
         raise cannot_listen(settings.host, settings.port, error) from None
-    return int(runner.addresses[0][1])
+    assert runner.server
+    gate = Gate(runner.server, settings.tls.server_context() if settings.tls else None)
+    stack.push_async_callback(gate.close)
+    for listener in listeners:
+        gate.open(listener)
+    return int(listeners[0].getsockname()[1])
+
+
+async def _bind(host: str, port: int, shared: bool) -> list[socket.socket]:
+    """A listener for each of the host's addresses."""
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(asyncio.Protocol, host.strip("[]"), port, reuse_port=shared, start_serving=False)
+    with closing(server):
+        listeners = [each.dup() for each in server.sockets]
+    for listener in listeners:
+        listener.listen(BACKLOG)
+    return listeners
