@@ -25,10 +25,7 @@ def default_sampling(generation_config: bytes) -> Sampling:
         try:
             setattr(defaults, key, neutral if config.get(key) is None else _usable(key, config[key]))
         except InvalidRequest as error:
-            given = json.dumps(config[key])[:200]
-            logger.warning(
-                "generation_config.json: `%s` is %s, but it %s. Using %g", key, given, error.problem, neutral
-            )
+            logger.warning("generation_config.json: %s. Using %g", error, neutral)
             setattr(defaults, key, neutral)
     return defaults
 
@@ -38,7 +35,9 @@ def _usable(key: str, given: object) -> float:
     try:
         value: float = TypeAdapter(kind).validate_python(given)  # It reads "0.6", and 40.0 as an integer.
     except ValidationError:
-        raise InvalidRequest(key, f"must be {'an integer' if kind is int else 'a number'}") from None
+        raise InvalidRequest(
+            key, f"must be {'an integer' if kind is int else 'a number'}, got {json.dumps(given)[:200]}"
+        ) from None
     if (key, value) != ("top_k", -1):  # As in a request, that turns it off.
         check_range(key, value, *SAMPLING_RANGES[key])
     return value

@@ -20,7 +20,8 @@ _OPTIONS = {"whitespace_pattern": WHITESPACE, "coerce_one_of": True, "json_allow
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _NAMING_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "contentSchema"}
-_LARGEST_BOUND = 2**63  # llguidance counts in 64 bits.
+# llguidance cannot compile the very ends of 64 bits, and counts characters in 32.
+_FAR_BOUNDS = {"minimum": -9e18, "exclusiveMinimum": -9e18, "maximum": 9e18, "exclusiveMaximum": 9e18, "maxLength": 4e9}
 _UUID_FORMAT = re.compile(r"uuid([1-8])")
 _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\\[])*\]|\(\?<?[=!]|.", re.DOTALL)
@@ -115,9 +116,10 @@ def _is_left_out(keyword: str, value: Any, part: Json) -> bool:
 
 
 def _is_far_bound(keyword: str, value: Any) -> bool:
-    """Such as the range of a float, which zod states."""
-    sign = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}.get(keyword)
-    return sign is not None and isinstance(value, int | float) and sign * value > _LARGEST_BOUND
+    """Such as the range of a float or of a 64-bit integer, which zod states."""
+    if keyword not in _FAR_BOUNDS or not isinstance(value, int | float):
+        return False
+    return value < far if (far := _FAR_BOUNDS[keyword]) < 0 else value > far
 
 
 def _allows_anything(schema: Any) -> bool:

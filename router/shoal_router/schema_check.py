@@ -66,11 +66,12 @@ class SchemaCheck:
             _check("The answer", answer, self.answer)
         for name, arguments in calls:
             if name in self.arguments:
-                _check(f"The call of {name}", arguments, self.arguments[name], self.is_loose)
+                # Its grammar makes it an object, whatever the schema says.
+                _check(f"The call of {name}", arguments, self.arguments[name], self.is_loose, type="object")
 
 
-def _check(what: str, text: str, schema_text: str, is_loose: bool = False) -> None:
-    schema = json_object("schema", schema_text or "{}")
+def _check(what: str, text: str, schema_text: str, is_loose: bool = False, **overrides: str) -> None:
+    schema = json_object("schema", schema_text or "{}") | overrides
     if not (is_loose or is_approximated(schema) or _ESCAPED_NAME.search(text)):
         return
     from shoal_router.validation import violation  # Most routers never need jsonschema, which is slow to import.

@@ -18,10 +18,10 @@ def test_numbers_as_people_type_them_read_as_the_clean_ones(typed, caplog):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("top_p", 90, "is 90, but it must be between 0 and 1"),
-        ("temperature", "0,6", 'is "0,6", but it must be a number'),
-        ("temperature", float("nan"), "is NaN, but it must be between"),
-        ("top_k", 0.5, "is 0.5, but it must be an integer"),
+        ("top_p", 90, "must be between 0 and 1, got 90"),
+        ("temperature", "0,6", 'must be a number, got "0,6"'),
+        ("temperature", float("nan"), "got nan"),
+        ("top_k", 0.5, "must be an integer, got 0.5"),
         ("top_k", 2**40, "must be between"),
         ("repetition_penalty", 0, "must be between"),
         ("min_p", [0.1], "must be a number"),
@@ -30,4 +30,4 @@ def test_numbers_as_people_type_them_read_as_the_clean_ones(typed, caplog):
 def test_an_unusable_value_is_named_and_the_others_are_kept(key, value, cause, caplog):
     assert default_sampling(json.dumps(CLEAN | {key: value}).encode()) == Sampling(**CLEAN | {key: NEUTRAL[key]})
     (message,) = caplog.messages
-    assert message.startswith(f"generation_config.json: `{key}`") and cause in message
+    assert message.startswith(f"generation_config.json: {key} ") and cause in message

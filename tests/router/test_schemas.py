@@ -51,6 +51,8 @@ PYDANTIC = [
     *((kind, 3) for kind in (p.PositiveInt, p.FiniteFloat, p.ByteSize, decimal.Decimal, p.conint(multiple_of=3))),
     *((kind, "1.25") for kind in (decimal.Decimal, p.condecimal(max_digits=4, decimal_places=2), p.Json[float])),
     (ipaddress.IPv6Network, "2001:db8::/32"),
+    (p.conint(ge=-(2**63), le=2**63 - 1), -3),
+    (p.constr(max_length=2**53), "a"),
     (fractions.Fraction, "1/3"),
     (p.Base64Str, "YQ=="),
     (dt.datetime, "2024-02-29T12:00:00Z"),
@@ -149,7 +151,8 @@ def test_an_answer_that_breaks_its_schema_never_ends_with_stop(api, say, schema,
 def test_the_arguments_of_a_required_call_are_checked_too(api, say):
     def call(number):
         say(f'<tool_call>\n{{"name": "f", "arguments": {{"n": {number}}}}}\n</tool_call>')
-        tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"n": EITHER}}}}]
+        parameters = {"type": "dict", "properties": {"n": EITHER}}  # Arguments are an object, whatever it is called.
+        tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
         return api.chat.completions.create(model="a", messages=HELLO, tools=tools, tool_choice="required")
 
     assert call(3).choices[0].message.tool_calls[0].function.arguments == '{"n": 3}'

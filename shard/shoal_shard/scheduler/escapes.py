@@ -1,43 +1,57 @@
 r"""Lets a model write `\/` and a bare DEL in a JSON string. JSON allows both, and llguidance has no option for them.
 
-A model that is barred from the second half of `\/` has to write some other escape, which corrupts the string. So these
-tokens are allowed wherever the `\u` escape of the same character is, and the matcher is given that in their place.
+A model that is barred from such a token writes some other, which corrupts the string. So these tokens are allowed
+wherever they would be with the `\u` escape of the same character, and the matcher is given that in their place.
 """
 
-from dataclasses import dataclass
+import re
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+_STAND_INS = {rb"\/": rb"\u002f", b"\x7f": rb"\u007f"}
+_ESCAPE_OR_DEL = re.compile(rb"\\.|\x7f")
 
-@dataclass(frozen=True)
+
 class Respelling:
     """For one kind of place in a string: between characters, or after a backslash."""
 
-    stand_ins: dict[int, list[int]]  # by the token that the model writes
-    # Only a JSON string takes a surrogate pair and refuses half of one, so these tell where a matcher stands.
-    pair: list[int]
-    half: list[int]
+    def __init__(self, tokenizer: LLTokenizer, texts: dict[int, bytes], opening: bytes) -> None:
+        """`texts` has what the matcher reads for each token, and `opening` is what an escape still lacks there."""
+        spell = tokenizer.tokenize_bytes
+        self._stand_ins = {token: spell(text) for token, text in texts.items()}
+        # Only a JSON string takes a surrogate pair and refuses half of one, so these tell where a matcher stands.
+        self._pair, self._half = spell(opening + rb"ud83d\ude42"), spell(opening + b"ude42")
 
-    @classmethod
-    def all_for(cls, tokenizer: LLTokenizer) -> tuple["Respelling", ...]:
-        def place(stand_ins: dict[str, str], opening: str) -> Respelling:
-            spell = tokenizer.tokenize_str
-            by_token = {
-                tokens[0]: spell(stand_in)
-                for text, stand_in in stand_ins.items()
-                if len(tokens := spell(text)) == 1 and tokenizer.decode_str(tokens) == text
-            }
-            return cls(by_token, spell(rf"{opening}ud83d\ude42"), spell(f"{opening}ude42"))
-
-        return place({r"\/": r"\u002f", "\x7f": r"\u007f"}, "\\"), place({"/": "u002f"}, "")
-
-    def applies(self, matcher: LLMatcher) -> bool:
-        takes = matcher.validate_tokens
-        return takes(self.pair) == len(self.pair) and takes(self.half) < len(self.half)
+    def stand_in(self, matcher: LLMatcher, token: int) -> list[int] | None:
+        return self._stand_ins[token] if token in self._stand_ins and self._applies(matcher) else None
 
     def allow(self, matcher: LLMatcher, mask: NDArray[np.int32]) -> None:
-        if self.applies(matcher):
-            for token in self.stand_ins:
-                mask.view(np.uint8)[token // 8] |= 1 << token % 8
+        if self._applies(matcher):
+            bits = mask.data.cast("B")
+            for token, stand_in in self._stand_ins.items():
+                if takes(matcher, stand_in):
+                    bits[token // 8] |= 1 << token % 8
+
+    def _applies(self, matcher: LLMatcher) -> bool:
+        return takes(matcher, self._pair) and not takes(matcher, self._half)
+
+
+def find_respellings(tokenizer: LLTokenizer) -> tuple[Respelling, Respelling]:
+    between, after_backslash = {}, {}
+    for token in range(tokenizer.vocab_size):
+        text = tokenizer.decode_bytes([token])
+        if text.startswith(b"/"):  # There are many, but few tokens end with a backslash.
+            after_backslash[token] = _respelt(b"\\" + text)[1:]
+        if (rb"\/" in text or b"\x7f" in text) and not tokenizer.is_special_token(token):
+            between[token] = _respelt(text)
+    return Respelling(tokenizer, between, b"\\"), Respelling(tokenizer, after_backslash, b"")
+
+
+def takes(matcher: LLMatcher, tokens: list[int]) -> bool:
+    return matcher.validate_tokens(tokens) == len(tokens)
+
+
+def _respelt(text: bytes) -> bytes:
+    return _ESCAPE_OR_DEL.sub(lambda found: _STAND_INS.get(found[0], found[0]), text)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shoal.grammars import MAX_GRAMMAR_BYTES, grammar_threads
 from shoal.limits import InvalidRequest
 from shoal.v1.common_pb2 import ModelInfo
-from shoal_shard.scheduler.escapes import Respelling
+from shoal_shard.scheduler.escapes import Respelling, find_respellings, takes
 
 _LIMITS = {  # by what llguidance says on reaching one
     "too many expressions": "the lexer's work for one token",
@@ -51,15 +51,15 @@ class Constraint:
 
     def _after(self, token: int) -> "Constraint | None":
         matched = self._as_matched(token)
-        if self.matcher.validate_tokens(matched) < len(matched):
+        if not takes(self.matcher, matched):
             return None
         after = Constraint(self.matcher.deep_copy(), self._eos_ids, self.respellings)
         return after if all(map(after.matcher.consume_token, matched)) else None
 
     def _as_matched(self, token: int) -> list[int]:
         for respelling in self.respellings:
-            if token in respelling.stand_ins and respelling.applies(self.matcher):
-                return respelling.stand_ins[token]
+            if stand_in := respelling.stand_in(self.matcher, token):
+                return stand_in
         return [token]
 
 
@@ -87,25 +87,27 @@ class Grammars:
                 respelling.allow(state.matcher, masks[index])
         return masks
 
-    def _read_tokenizer(self) -> llguidance.LLTokenizer:
+    def _read_tokenizer(self) -> tuple[llguidance.LLTokenizer, Sequence[Respelling]]:
         if self._tokenizer_json is None or not self._model.eos_token_ids:
             raise InvalidRequest("grammar", "needs a checkpoint with a tokenizer.json and an end-of-sequence token")
         try:
-            return llguidance.LLTokenizer(
+            tokenizer = llguidance.LLTokenizer(
                 self._tokenizer_json.decode(), self._model.vocab_size, list(self._model.eos_token_ids)
             )
         except ValueError as error:
             raise InvalidRequest("grammar", f"cannot be used with this model's tokenizer: {error}") from None
+        return tokenizer, find_respellings(tokenizer)
 
     def _start(self, grammar: str, output_ids: list[int]) -> Constraint:
         if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
             raise InvalidRequest("grammar", f"has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
-        tokenizer = self._tokenizer.result()
+        tokenizer, respellings = self._tokenizer.result()
         # Compiling takes milliseconds, and a cached matcher would not do: its copies share one lexer, which grows with
         # every text that any of them reads, and fails them all when it reaches a limit.
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
-        respellings = Respelling.all_for(tokenizer) if "%json" in grammar else ()
-        constraint = Constraint(matcher, frozenset(self._model.eos_token_ids), respellings)
+        constraint = Constraint(
+            matcher, frozenset(self._model.eos_token_ids), respellings if "%json" in grammar else ()
+        )
         if not any(map(constraint.advance, output_ids)):
             matcher.compute_bitmask()  # The first mask is the slow one, and finds a grammar that allows nothing.
         if matcher.is_error():

@@ -15,7 +15,10 @@ from tests.support.reciter import EOS, save_reciter
 STRING = {"type": "string"}
 
 
-@pytest.fixture(scope="module", params=[(checkpoints.byte_level, [r"\/"]), (checkpoints.sentencepiece, [])])
+@pytest.fixture(
+    scope="module",
+    params=[(checkpoints.byte_level, [r"\/", r"a\/\/", r'\/"']), (checkpoints.sentencepiece, ["/\\", "/b"])],
+)
 def can_write(request):
     make, added = request.param
     library = make()
@@ -36,7 +39,16 @@ def can_write(request):
 
 @pytest.mark.parametrize(
     "text",
-    [r'"M\u00fcnchen"', r'"\u00FC\u0041"', r'"\ud83d\ude42"', r'"\/a\/\/"', r'"\\/\\\/"', '"a\x7f"', r'"\"\b\f\n\r\t"'],
+    [
+        r'"M\u00fcnchen"',
+        r'"\u00FC\u0041"',
+        r'"\ud83d\ude42"',
+        r'"\/a\/\/b"',
+        r'"\/"',
+        r'"\\/\\\/"',
+        '"a\x7f"',
+        r'"\"\b\f\n\r\t"',
+    ],
 )
 def test_every_spelling_can_be_written_and_counts_as_its_characters(can_write, text):
     length = len(json.loads(text))
