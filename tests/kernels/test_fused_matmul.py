@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from shoal_kernels.interface import Routing
+from shoal_kernels.linear.plain import dequantize
 from shoal_kernels.linear.tiles import describe, ruled_tile
 from shoal_kernels.matrix import Fp8Matrix
 from tests.kernels.inputs import assert_near
@@ -86,6 +87,15 @@ def test_a_packed_product_matches_its_twin(fused, twin, device, dtype, weight_on
 def test_a_card_without_float8_gives_the_same(fused, twin, device, dtype, weight_only, name):
     inputs = linear_inputs(name, dtype, device)
     assert_near(fused.linear(*inputs), twin.linear(*inputs))
+
+
+@pytest.mark.parametrize("tokens", [16, 64])
+def test_bfloat16_gets_all_the_bits_of_an_int4_scale(fused, device, tokens):
+    matrix = random_matrix("int4-128", (64, 128), None, device)
+    matrix.scales.fill_(1 + 2**-8 - 2**-10)  # Rounded to bfloat16 it is 1, which is 0.3% less.
+    x = torch.randn(tokens, 128, dtype=torch.bfloat16, device=device)
+    got, want = fused.linear(x, matrix, None).double(), x.double() @ dequantize(matrix).double().T
+    assert float((got * want).sum() / want.square().sum()) == pytest.approx(1, abs=0.001)
 
 
 @pytest.mark.parametrize("name", ["R1's partial block of outputs", "a partial block of inputs"])

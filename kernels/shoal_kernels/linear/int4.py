@@ -16,9 +16,8 @@ def prefetch_runs(scales, zeros, outputs, first_run, OUTPUTS: tl.constexpr, RUNS
     pass the unpacked weights through shared memory."""
     ends = tl.where(tl.arange(0, 2) == 0, tl.min(outputs), tl.minimum(tl.max(outputs), OUTPUTS - 1))
     offsets = tl.minimum(first_run + tl.arange(0, _PREFETCHED_RUNS), RUNS - 1)[:, None] * OUTPUTS + ends[None, :]
-    if cuda_capability_geq(8):  # The interpreter runs no PTX.
-        prefetch(scales + offsets)
-        prefetch(zeros + offsets)
+    prefetch(scales + offsets)
+    prefetch(zeros + offsets)
 
 
 @device_function
@@ -59,16 +58,26 @@ def multiply_quarters(quarters, own, total):
 
 @device_function
 def unpack(fours, NIBBLE: tl.constexpr, scale, zero, dtype: tl.constexpr):
-    """One nibble of each of the `fours`. Each column of `scale` and `zero` covers an equal run of them."""
+    """One nibble of each of the `fours`. Each column of `zero`, and of `scale` if there is one, covers an equal run of
+    them."""
     DEPTH: tl.constexpr = fours.shape[1]
-    nibbles = raised_nibbles(fours, NIBBLE, dtype)
-    return (nibbles - _spread(_raised(zero, dtype), DEPTH)) * _spread(scale.to(dtype), DEPTH)
+    levels = raised_nibbles(fours, NIBBLE, dtype) - _spread(_raised(zero, dtype), DEPTH)
+    if scale is None:
+        weights = levels
+    elif dtype == tl.bfloat16:
+        # A scale has three bits more than this type. Rounding them off would put one error into a whole group.
+        high = scale.to(dtype)
+        low = (scale.to(tl.float32) - high.to(tl.float32)).to(dtype)
+        weights = tl.fma(levels, _spread(high, DEPTH), levels * _spread(low, DEPTH))
+    else:
+        weights = levels * _spread(scale.to(dtype), DEPTH)
+    return weights
 
 
 @device_function
 def raised_nibbles(fours, NIBBLE: tl.constexpr, dtype: tl.constexpr):
-    """One nibble of each word, as `_raised` gives it. On a card, one instruction serves both halves of a register."""
-    if dtype != tl.float32 and cuda_capability_geq(8):
+    """One nibble of each word, as `_raised` gives it. One instruction serves both halves of a register."""
+    if dtype != tl.float32:
         RAISE: tl.constexpr = 0x64006400 if dtype == tl.float16 else 0x43004300
         # The table 0xEA stands for (a & b) | c.
         CODE: tl.constexpr = f"{{ .reg .b32 a; shr.u32 a, $1, {4 * NIBBLE}; lop3.b32 $0, a, 0xF000F, {RAISE}, 0xEA; }}"

@@ -79,6 +79,8 @@ def multiply(
     values, scales, zeros, input_groups = matrix
     WIDTH: tl.constexpr = INPUTS if zeros is None else INPUTS // 4  # int4 comes four inputs at a time
     STEP: tl.constexpr = DEPTH if zeros is None else DEPTH // 4
+    # With so few rows, a step of int4 has fewer sums to scale than weights.
+    SCALES_SUMS: tl.constexpr = input_groups is None and DEPTH <= RUN and rows.shape[0] <= 16
     if x_scales is not None:
         # Cast after its load, a tile would go through registers and into shared memory a second time.
         x, values = x.to(tl.pointer_type(tl.float8e4nv)), values.to(tl.pointer_type(tl.float8e4nv))
@@ -108,8 +110,11 @@ def multiply(
                     order = input_groups + expert * INPUTS + 4 * places + nibble
                     group = tl.load(order, mask=places < WIDTH, other=0)
                     scale, zero = load_groups(scales, zeros, group, held[:, None], OUTPUTS)
-                quarters += (unpack(weights, nibble, scale, zero, own.dtype),)
-            total = multiply_quarters(quarters, own, total)
+                quarters += (unpack(weights, nibble, None if SCALES_SUMS else scale, zero, own.dtype),)
+            if SCALES_SUMS:
+                total += multiply_quarters(quarters, own, tl.zeros_like(total)) * scale.to(tl.float32)
+            else:
+                total = multiply_quarters(quarters, own, total)
         elif scales is not None:
             run = step * DEPTH // RUN
             factor = tl.load(scales + run, mask=held, other=0.0)[:, None]
