@@ -1,4 +1,4 @@
-"""The kernels for NVIDIA GPUs. Under TRITON_INTERPRET=1 they also run, slowly, on CPU tensors."""
+"""The kernels for NVIDIA GPUs."""
 
 from functools import partial
 

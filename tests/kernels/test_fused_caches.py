@@ -40,8 +40,9 @@ def test_latent_attention_matches_its_twin(fused, twin, device, dtype, name):
     assert_latent_attention_matches(fused, twin, *latent_inputs(name, device, dtype, dtype))
 
 
-def test_latent_attention_reads_a_float8_cache(fused, twin, device, dtype):
-    assert_latent_attention_matches(fused, twin, *latent_inputs("R1 at TP 16", device, dtype, FLOAT8))
+@pytest.mark.parametrize("name", ["R1 at TP 16", "a whole R1"])
+def test_latent_attention_reads_a_float8_cache(fused, twin, device, dtype, name):
+    assert_latent_attention_matches(fused, twin, *latent_inputs(name, device, dtype, FLOAT8))
 
 
 def test_latent_attention_in_a_small_workspace_gives_the_same(fused, twin, device, monkeypatch):

@@ -71,7 +71,8 @@ def attend_keys(
     rotary_query=None, ROTARY: tl.constexpr = 0,
 ):  # fmt: skip
     """Folds keys `start` to `end` into the state. Without `positions`, all are visible and fill whole blocks."""
-    for first in range(start, end, KEYS):
+    # With latents, what Triton would keep outside the loop no longer fits the registers.
+    for first in tl.range(start, end, KEYS, disable_licm=ROTARY > 0):
         index = first + tl.arange(0, KEYS)
         # Past the end this reads the last key again, which is then masked.
         held = tl.minimum(index, end - 1)

@@ -28,6 +28,7 @@ def use_kernel_cache() -> None:
     """Must run before FlashInfer is imported. A folder that the user has chosen for either library stands."""
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
     os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", str(cache_folder() / "flashinfer"))
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Unset, 3.9 warns that 3.10 stops fusing multiply-adds.
     # FlashInfer runs `ninja` by name, and pip puts that in a folder that only an activated environment has on its path.
     folders, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
     if scripts not in folders:
