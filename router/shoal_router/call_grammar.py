@@ -10,6 +10,9 @@ from shoal_router.text.markup import END_THINK, THINK, Calls, Markup
 from shoal_router.text.tokenizer import Tokenizer
 from shoal_router.text.tool_formats import bare_head
 
+# Each call with no tag is a lexeme that competes with the free text, and llguidance's lexer has room for only so many.
+_MOST_BARE_CALLS = 64
+
 
 def arguments_rule(tool: Tool, index: int, lenient: bool = False) -> str:
     schema = json_object(f"tools[{index}].parameters", tool.parameters or '{"additionalProperties": false}')
@@ -70,8 +73,9 @@ def _part_rules(
         ends["to_answer"] = END_THINK
         parts.append("to_answer")
     if form.may_omit_tag:
-        bare = bare_head([tool.name for tool in strict.values()])
-        for index, tool in strict.items():
+        watched = list(strict.items())[:_MOST_BARE_CALLS]
+        bare = bare_head([tool.name for _, tool in watched])
+        for index, tool in watched:
             parts.append(f"{pattern(bare_head([tool.name]) + ' ?')} arguments_{index} {literal(form.call[2])}")
     # Text matches no special token, so those that begin the reasoning or end the output have to be named.
     known_ids = (id_ for id_ in sampling.stop_token_ids if 0 <= id_ < model.info.vocab_size)

@@ -38,16 +38,21 @@ def prompt_for(
             return _with_tools_described(turns, declared, form, lambda each: template.render(each, declared, variables))
         return template.render(turns, declared, variables)
 
-    attempts = list(product([_as_sent, _filled_in] if tools else [_as_sent], _styles(messages, form)))
-    for attempt, (declare, style) in enumerate(attempts, 1):
+    calls = {index for index, message in enumerate(messages) if message.tool_calls}
+    results = {index for index, message in enumerate(messages) if message.role == "tool"}
+    spellings: list[set[int]] = [set(), *filter(None, (calls, results and calls | results))]
+    declarations = [_as_sent, _filled_in] if tools else [_as_sent]
+    for spelt, declare, style in product(spellings, declarations, _styles(messages, form)):
         declared = [declare(tool, index) for index, tool in enumerate(tools)] or None
         turns = [_turn(message, index, form, style) for index, message in enumerate(messages)]
+        turns = _spelt_out(turns, spelt, messages, form)
         try:
             prompt = render(turns)
             break
-        except InvalidRequest:
-            if attempt == len(attempts):
-                raise
+        except InvalidRequest as error:
+            failure = error
+    else:
+        raise failure
     with suppress(InvalidRequest):  # A template that is this particular about calls has a place for them.
         if left_out := _left_out(turns, render):
             return render(_spelt_out(turns, left_out, messages, form))

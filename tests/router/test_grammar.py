@@ -7,6 +7,7 @@ import llguidance
 import pytest
 
 from shoal.limits import InvalidRequest
+from shoal_router.chat import MAX_TOOLS
 from tests.router import checkpoints
 from tests.router.dialects import CITY, TAG_KINDS, TOOLS, WRITTEN, dialect, prepared, two_calls, written
 
@@ -90,6 +91,15 @@ def test_strict_tools_leave_text_free_and_hold_a_call_once_it_opens(name, tags):
         assert allows(before + written(name, [good]) + " Done")
         assert not any(allows(before + written(name, calls)) for calls in ([bad], [good, bad]))
         assert not allows(before + written(name, [good]).partition("Oslo")[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["hermes", "llama3"])
+def test_the_most_strict_tools_stay_within_llguidances_limits(name):
+    tools = [STRICT[0] | {"name": f"{index}_tool".ljust(64, "x")} for index in range(MAX_TOOLS)]
+    allows = judge(dialect(name, template="{{ tools is none }}{{ messages }}"), tools=tools)
+    calls = [written(name, [(tools[0]["name"], arguments)]) for arguments in ('{"city": "Oslo"}', "{}")]
+    assert list(map(allows, ["Hello", *calls])) == [True, True, False]
 
 
 def test_a_tag_that_is_spelt_in_pieces_opens_a_strict_call_too():

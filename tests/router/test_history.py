@@ -73,7 +73,16 @@ def test_only_the_turns_whose_calls_the_template_leaves_out_are_rewritten():
     )
 
 
-@pytest.mark.parametrize("guard", ["", "{{ raise_exception('No') if messages[0].role == 'system' }}"])
+def test_a_template_that_takes_one_call_in_a_turn_gets_several_as_content():
+    guard = "{{ raise_exception('Only one') if messages[1].tool_calls | length > 1 }}"
+    messages = [*HELLO, {"role": "assistant", "tool_calls": CALLS}, *RESULTS]
+    expected = f"[user]Hello[assistant]{two_calls('llama3')}[tool]Rain[tool]Sun"
+    assert prompt(dialect("llama3", template=guard + EVERY_ROLE), messages) == expected
+
+
+@pytest.mark.parametrize(
+    "guard", ["", "{{ raise_exception('No') if messages[0].role != 'user' or messages[2].role == 'tool' }}"]
+)
 def test_tools_and_results_reach_a_template_that_knows_only_two_roles(guard):
     messages = [*HELLO, {"role": "assistant", "tool_calls": CALLS}, *RESULTS]
     text = prompt(dialect(template=guard + TWO_ROLES), messages, tools=TOOLS)

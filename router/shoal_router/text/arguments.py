@@ -1,10 +1,12 @@
 """Follows the JSON object of a call's arguments as it is written, to see where it ends and whether it is valid."""
 
 import json
+import re
 import string
 from typing import NoReturn
 
 _OUTSIDE_STRINGS = frozenset(" \t\r\n,:[]{}+-.E" + string.digits + "true" + "false" + "null")
+_PLAIN_TEXT = re.compile(r'[^"\\\x00-\x1f]+')
 
 
 class Arguments:
@@ -20,7 +22,13 @@ class Arguments:
 
     def read(self, text: str) -> None:
         """Stops at the object's end, or before a character that cannot be part of it."""
-        for character in text:
+        at = 0
+        while at < len(text):
+            if self._in_string and not self._escaped and (plain := _PLAIN_TEXT.match(text, at)):
+                self._characters += plain[0]
+                at = plain.end()
+                continue
+            character, at = text[at], at + 1
             if self._escaped:
                 self._escaped = False
             elif character == '"':

@@ -9,6 +9,8 @@ from shoal_router.text.markup import Calls
 
 Found = list[tuple[str, str]]  # The name and the arguments of each call.
 
+# A model in a loop can write thousands of tags, and sorting them all at once would hold up every other stream.
+_MOST_PARTS = 256
 _NEXT_IN_A_LIST = re.compile(r'(?:^|[,;])\s*(?=\{\s*")')
 
 
@@ -18,7 +20,9 @@ def sift(text: str, calls: Calls, follows_call: bool, is_cut: bool) -> tuple[str
     tag = form.tags[0]
     if follows_call:
         text = _without_tail(text, calls)
-    while text:
+    for _ in range(_MOST_PARTS):
+        if not text:
+            break
         is_tagged, body = text.startswith(tag), text.removeprefix(tag)
         if (is_tagged or form.may_omit_tag) and (whole := _read_whole(body, calls)):
             content, found, text = content.rstrip(), found + whole[0], _without_tail(whole[1], calls)
@@ -37,6 +41,7 @@ def sift(text: str, calls: Calls, follows_call: bool, is_cut: bool) -> tuple[str
             body, listed = _read_listed(body, calls)
             found += listed
         content += re.sub("|".join(map(re.escape, form.tags)), "", body)
+    content += text
     return content.rstrip() if follows_call or found else content, found
 
 
@@ -61,7 +66,9 @@ def _squeezed(text: str) -> str:
 def _read_listed(text: str, calls: Calls) -> tuple[str, Found]:
     """Takes the valid calls out of what is left of a list, which no tag sets apart."""
     kept, found, start = "", Found(), 0
-    while separator := _NEXT_IN_A_LIST.search(text, start):
+    for _ in range(_MOST_PARTS):
+        if not (separator := _NEXT_IN_A_LIST.search(text, start)):
+            break
         start = separator.end() + 1
         if whole := _read_whole(text[separator.end() :], calls):
             kept, found = kept + text[: separator.start()], found + whole[0]
