@@ -63,3 +63,11 @@ def drafted(tmp_path_factory):
     from tests.support.drafts import Drafted
 
     return Drafted.save(tmp_path_factory.mktemp("drafted"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path_factory, monkeypatch):
+    """Shoal's cache folder for this test and what it starts: no proof has passed, and nothing is tuned."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(home / "shoal" / "flashinfer"))
+    return home / "shoal"

@@ -87,6 +87,12 @@ def size_ranges(product: Product) -> dict[str, range]:
 
 
 def can_take(product: Product, tile: Tile) -> bool:
+    """For an entry that was read from a file, whose product may be none that exists either."""
+    if (
+        len(product.shape) != 2 + product.kind.startswith("experts")
+        or min(product.run, product.tokens, *product.shape) < 1
+    ):
+        return False
     ranges, ruled = size_ranges(product), vars(ruled_tile(product))
     changed = {name: size for name, size in vars(tile).items() if size != ruled[name]}
     return all(

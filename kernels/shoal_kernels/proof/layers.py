@@ -19,7 +19,8 @@ _NUDGE = 1e-3  # far more than the order of a sum changes a router's logits
 def matrix_name(matrix: Matrix) -> str:
     size = " x ".join(map(str, matrix.shape))
     if isinstance(matrix, Int4Matrix):
-        return f"int4 {size} in {'act-order' if matrix.input_groups is not None else f'groups of {matrix.group_size}'}"
+        groups = "act-order" if matrix.input_groups is not None else f"groups of {matrix.group_size}"
+        return f"int4 {size} in {'sorted ' * (matrix.order is not None)}{groups}"
     if isinstance(matrix, Fp8Matrix):
         return f"FP8 {size} in blocks of {matrix.block_outputs} x {matrix.block_inputs}"
     return size

@@ -98,7 +98,7 @@ def decode(text: str | bytes, subject: Subject) -> Tuning:
         if (ours := getattr(subject, name)) and theirs != ours:
             raise UnusableTable(f"was measured with the {name} {theirs!r}, and this launch has {ours!r}")
     for product, tile in file.tiles:
-        if min(product.run, product.tokens, *product.shape) < 1 or not can_take(product, tile):
+        if not can_take(product, tile):
             raise UnusableTable(f"is damaged: the kernel for {product} cannot take {tile}")
     for case, _ in file.flashinfer_is_faster:
         if min(case.requests, case.query_length, case.kv_length) < 1:

@@ -1,5 +1,6 @@
 """`shoal tune`: measures the first rank's share of a model on one card, with random weights."""
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -102,6 +103,7 @@ class Tuner:
         if deadline.cuts("flashinfer"):
             return None
         self._row("flashinfer", "building", "its modules take minutes of nvcc, unless they are on disk")
+        gc.collect()  # The last engine that was timed has the card's memory.
         modules = builds.modules_for(config, find_draft(settings, config), parts.kv_dtype)
         context_length = min(settings.context_length or config.max_context, config.max_context)
         verdicts = {}

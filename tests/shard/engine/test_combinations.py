@@ -24,6 +24,7 @@ FACTORS = {
     "graphs": ["off", "padded", "recorded", "padded pieces", "recorded pieces"],
     "load": [(1, 0), (3, 1), (5, 2)],
     "quantization": [None, "fp8"],
+    "plain ops": ["", "linear sampling"],
     **{
         name: [False, True]
         for name in ("tree", "overlap", "cache", "chunks", "preemption", "penalties", "stops", "logprobs", "grammar")
@@ -112,6 +113,7 @@ def test_any_combination_gives_the_plain_answers(drafted, ranks, plain, case):
         dp=dp,
         enable_dp_attention=dp > 1,
         quantization=case["quantization"],
+        plain_ops=(*case["plain ops"].split(),),
         context_length=72,
         page_size=4,
         max_running_requests=8 * dp,
