@@ -65,7 +65,7 @@ class Generation:
         """The choices of a request share `slices`, since they all start at once, and may all end at once."""
         self._blocks, self._home, self._slices = blocks, home, slices
         self._prompt_scores: deque[TokenScore] = deque()
-        self._output, self._model, self._around = output, model, around
+        self.output, self._model, self._around = output, model, around
         self._max_lag_tokens = around.settings.max_lag_tokens
         # While the stream waits for its turn, this many more tokens need no decision.
         self._uneventful_tokens = 0
@@ -83,7 +83,7 @@ class Generation:
 
     async def responses(self) -> AsyncGenerator[GenerateResponse, None]:
         """Closing this, or cancelling the task that reads it, cancels the request on its shard."""
-        output = self._output
+        output = self.output
         try:
             while True:
                 if self._slices:
@@ -116,18 +116,18 @@ class Generation:
     def on_start(self, cached_tokens: int) -> None:
         self._was_taken, self._give_up_s = True, None
         self._refusals.clear()
-        if not self._output.token_ids:  # A resumed request finds its own prompt in the cache.
-            self._output.cached_tokens = cached_tokens
+        if not self.output.token_ids:  # A resumed request finds its own prompt in the cache.
+            self.output.cached_tokens = cached_tokens
 
     def on_prompt_score(self, score: TokenScore) -> None:
         self._prompt_scores.append(score)
 
     def on_score(self, score: TokenScore) -> None:
-        self._output.add_score(score)
+        self.output.add_score(score)
 
     def on_drafts(self, accepted: bool, rejected: int) -> None:
-        self._output.accepted_drafts += accepted
-        self._output.rejected_drafts += rejected
+        self.output.accepted_drafts += accepted
+        self.output.rejected_drafts += rejected
 
     def on_token(self, token_id: int) -> None:
         # On a busy router nearly every token ends here, and a new request waits for a whole step's worth of them.
@@ -135,7 +135,7 @@ class Generation:
             self._uneventful_tokens -= 1
             self._token_ids.append(token_id)
             return
-        output = self._output
+        output = self.output
         output.add_token(token_id)
         unsent_tokens = output.unsent_tokens
         if output.finish_reason:
@@ -151,7 +151,7 @@ class Generation:
                 self._around.pacer.wake(self._news)
 
     def on_finish(self, reason: FinishReason.ValueType) -> None:
-        self._output.finish(reason)
+        self.output.finish(reason)
         self._leave_shard()
 
     def on_refusal(self, error: ShoalError) -> None:
@@ -170,7 +170,7 @@ class Generation:
             blame = f"This request was on {len(self._deaths)} shards when they died, so it is not sent to another"
             self.fail(ShoalError(grpc.StatusCode.ABORTED, f"{blame}. {problem}"))
             return
-        request_id, tokens = self._output.request.request_id, len(self._output.token_ids)
+        request_id, tokens = self.output.request.request_id, len(self.output.token_ids)
         fields = {"request_id": request_id, "shard": self.shard_address}
         logger.info(
             "Request %s leaves %s after %d tokens", request_id, self.shard_address, tokens, extra={"fields": fields}
@@ -179,17 +179,17 @@ class Generation:
         self._leave_shard()
 
     def _take(self) -> GenerateResponse:
-        tally, tokens, now_s = self._around.tally, self._output.unsent_tokens, time.monotonic()
-        if tokens == len(self._output.token_ids):
+        tally, tokens, now_s = self._around.tally, self.output.unsent_tokens, time.monotonic()
+        if tokens == len(self.output.token_ids):
             tally.observe(FIRST_TOKEN, now_s - self._last_sent_s)
         elif tokens:
             tally.observe(INTER_TOKEN, (now_s - self._last_sent_s) / tokens, times=tokens)
         tally.add(OUTPUT_TOKENS, tokens)
         self._last_sent_s, self._uneventful_tokens = now_s, 0
-        return self._output.take()
+        return self.output.take()
 
     def _submit(self) -> bool:
-        request = self._output.request
+        request = self.output.request
         link = self._home.link if self._home else None
         if link is None or link in self._refusals or not link.can_take(self._model, request):
             link = self._around.fleet.pick(self._model, request, self._blocks, self._refusals)
@@ -197,7 +197,7 @@ class Generation:
             self._home.link = link
         if link:
             self._prompt_scores.clear()  # Those of a shard that was lost before its first token.
-            self._place = link, link.requests.submit(self._output.remainder(), self)
+            self._place = link, link.requests.submit(self.output.remainder(), self)
             self.shard_address = link.address
         return link is not None
 

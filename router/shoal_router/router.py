@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 
@@ -58,28 +59,20 @@ class Router:
 
         A choice's `prompt_logprobs` come ahead of its first response, a few at a time, in responses of their own.
         """
-        arrived_s, failure, streams, slices = time.monotonic(), None, 0, Slices()
-        choices: dict[Generation, Output] = {}
+        arrived_s, failure, streams = time.monotonic(), None, 0
+        choices: deque[Generation] = deque()
         try:
             self.check_serving()
             streams = self._reserve(1, held=0)  # How many it needs is known only once it has been read.
-            model, home = self.fleet.model, None
-            all_prepared = await self._prepare(request, model, request_id)
-            streams = self._reserve(len(all_prepared), held=streams)
-            if all_prepared[0].shard_request.cache_salt:
+            model = self.fleet.model
+            prepared = await self._prepare(request, model, request_id)
+            streams, check = self._reserve(len(prepared), held=streams), prepared[0].check
+            if prepared[0].shard_request.cache_salt:
                 self.fleet.check_salts_are_kept_apart()
-            shared = slices if streams > 1 else None
-            for prepared in all_prepared:
-                if prepared.n > 1 and prepared.index % prepared.n == 0:
-                    home = Home()
-                output = Output(prepared, model.tokenizer)
-                generation = Generation(output, model, self._around, arrived_s, prepared.blocks, home, shared)
-                choices[generation] = output
-                self._generations.add(generation)
-                if shared:
-                    await shared.wait()
+            await self._open(prepared, model, arrived_s, choices)
+            del prepared  # Long prompts take a while to free, so each goes with its choice.
             each = [generation.responses() for generation in choices]
-            if check := all_prepared[0].check:
+            if check:
                 each = [check.passing(responses, self._compilers) for responses in each]
             async with aclosing(each[0] if len(each) == 1 else interleave(each)) as responses:
                 yield responses
@@ -87,15 +80,8 @@ class Router:
             failure = error
             raise
         finally:
-            self._generations.difference_update(choices)
-            duration_s = time.monotonic() - arrived_s
             try:
-                for generation, output in choices.items():
-                    self._record(request_id, _outcome(output, failure), output, generation.shard_address, duration_s)
-                    if streams > 1:
-                        await slices.wait()
-                if not choices:
-                    self._record(request_id, _outcome(None, failure), None, "", duration_s)
+                await self._close(choices, request_id, failure, time.monotonic() - arrived_s)
             finally:
                 self._open_streams -= streams
                 self.tally.add(OPEN_STREAMS, -streams)
@@ -144,6 +130,32 @@ class Router:
                 return await self.offload.run(wire.prepare, model, request, request_id)
             request = wire.parse(pb.GenerateRequest, request)
         return await prepare(request, model, request_id, self._compilers)
+
+    async def _open(
+        self, prepared: list[Prepared], model: ServedModel, arrived_s: float, choices: deque[Generation]
+    ) -> None:
+        home, slices = None, Slices() if len(prepared) > 1 else None
+        for each in prepared:
+            if each.n > 1 and each.index % each.n == 0:
+                home = Home()
+            output = Output(each, model.tokenizer)
+            choices.append(Generation(output, model, self._around, arrived_s, each.blocks, home, slices))
+            self._generations.add(choices[-1])
+            if slices:
+                await slices.wait()
+
+    async def _close(
+        self, choices: deque[Generation], request_id: str, failure: Exception | None, duration_s: float
+    ) -> None:
+        self._generations.difference_update(choices)
+        if not choices:
+            self._record(request_id, _outcome(None, failure), None, "", duration_s)
+        slices = Slices()
+        while choices:
+            choice = choices.popleft()
+            self._record(request_id, _outcome(choice.output, failure), choice.output, choice.shard_address, duration_s)
+            if choices:
+                await slices.wait()
 
     def _reserve(self, streams: int, held: int) -> int:
         """Raises a request's share from `held` to `streams`."""
