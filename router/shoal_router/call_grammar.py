@@ -2,7 +2,8 @@
 
 from shoal.grammars import MAX_GRAMMAR_BYTES
 from shoal.v1.inference_pb2 import GenerateRequest, Sampling, Tool
-from shoal_router.chat import json_object, must_call
+from shoal_router.chat import must_call
+from shoal_router.json_objects import json_object
 from shoal_router.lark import check_size, free_text_rules, literal, pattern, problem_of, spelt
 from shoal_router.model import ServedModel
 from shoal_router.schema import json_rule

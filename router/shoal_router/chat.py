@@ -5,8 +5,7 @@ import re
 from shoal.limits import InvalidRequest
 from shoal.v1 import inference_pb2 as pb
 from shoal_router.history import prompt_for
-from shoal_router.json_objects import Json as Json
-from shoal_router.json_objects import json_object as json_object
+from shoal_router.json_objects import json_object
 from shoal_router.model import ServedModel
 from shoal_router.text.markup import Calls, Markup, reasoning_after
 from shoal_router.text.tool_formats import HERMES

@@ -3,7 +3,8 @@
 from shoal.limits import InvalidRequest
 from shoal.v1.inference_pb2 import GenerateRequest, OutputFormat
 from shoal_router.call_grammar import arguments_rule, call_rules, strict_grammar
-from shoal_router.chat import has_format, json_object, must_call
+from shoal_router.chat import has_format, must_call
+from shoal_router.json_objects import json_object
 from shoal_router.lark import check_size, checked, free_text_rules, literal, pattern, spelt
 from shoal_router.model import ServedModel
 from shoal_router.schema import json_rule
@@ -14,7 +15,8 @@ from shoal_router.text.tokenizer import Tokenizer
 def build_grammar(request: GenerateRequest, markup: Markup, model: ServedModel) -> str:
     """For a request that `is_constrained`. Call it on one of `shoal.grammars.grammar_threads`."""
     if markup.calls and not has_format(request):
-        return strict_grammar(request, markup, markup.calls, model)
+        # Without a grammar, strict calls are still checked once they are written.
+        return strict_grammar(request, markup, markup.calls, model) if model.runs_grammars else ""
     field = "tool_choice" if must_call(request) else str(request.format.WhichOneof("kind"))
     tokenizer = model.tokenizer_for(field)
     for option in "min_new_tokens", "ignore_eos":

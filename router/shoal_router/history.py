@@ -81,11 +81,9 @@ def _as_sent(tool: pb.Tool, index: int) -> Json:
 def _filled_in(tool: pb.Tool, index: int) -> Json:
     """Some templates fail on a tool with no description or no parameters, which OpenAI allows."""
     parameters = json_object(f"tools[{index}].parameters", tool.parameters or "{}")
-    function = {"name": tool.name, "description": tool.description}
-    return {
-        "type": "function",
-        "function": function | {"parameters": parameters or {"type": "object", "properties": {}}},
-    }
+    parameters = parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def _turn(message: pb.ChatMessage, index: int, form: ToolFormat, style: _CallStyle) -> Json:
@@ -151,7 +149,8 @@ def _spelt_out(turns: list[Json], which: set[int], messages: Sequence[pb.ChatMes
         elif message.tool_calls:
             calls = form.write([(call.name, call.arguments or "{}") for call in message.tool_calls])
             others = {key: value for key, value in turn.items() if key != "tool_calls"}
-            spelt.append(others | {"content": f"{message.content}\n{calls}" if message.content else calls})
+            content = f"{message.content}\n{calls}" if message.content else calls
+            spelt.append(others | {"role": "assistant", "content": content})
         else:
             result = f"<tool_response>\n{message.content}\n</tool_response>"
             if index - 1 in which and not messages[index - 1].tool_calls:

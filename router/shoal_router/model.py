@@ -29,6 +29,7 @@ class ServedModel:
     tool_format: ToolFormat | None = None
     reasons: bool = False
     stop_in_reasoning: bool = True
+    runs_grammars: bool = True
 
     @classmethod
     async def load(
@@ -46,7 +47,8 @@ class ServedModel:
         parser = settings.reasoning_parser
         reasons = THINK in source or END_THINK in source if parser == "auto" else parser != "none"
         form = choose_format(settings.tool_call_parser, source)
-        return cls(*known, tokenizer, tool_format=form, reasons=reasons, stop_in_reasoning=settings.stop_in_reasoning)
+        runs_grammars = "tokenizer.json" in offer.files and bool(info.eos_token_ids)  # What a shard needs for them.
+        return cls(*known, tokenizer, "", form, reasons, settings.stop_in_reasoning, runs_grammars)
 
     def tokenizer_for(self, field: str) -> Tokenizer:
         """The tokenizer, or a refusal of the field that needs it."""

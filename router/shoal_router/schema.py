@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from shoal_router.chat import Json
+from shoal_router.json_objects import Json
 
 # Enough to indent, while a model that likes white space cannot write it for ever.
 WHITESPACE = r"[ ]|\n[ \t]{0,40}"

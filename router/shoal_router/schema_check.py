@@ -15,7 +15,8 @@ import grpc
 from shoal.client import ShoalError
 from shoal.v1.common_pb2 import FINISH_REASON_STOP
 from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse
-from shoal_router.chat import has_format, json_object, must_call
+from shoal_router.chat import has_format, must_call
+from shoal_router.json_objects import json_object
 from shoal_router.schema import is_approximated
 from shoal_router.text.markup import END_THINK, THINK, Markup
 

@@ -14,7 +14,7 @@ from jsonschema import Draft7Validator, Draft202012Validator, ValidationError, v
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
-from shoal_router.chat import Json
+from shoal_router.json_objects import Json
 from shoal_router.schema import FORMATS, rewritten, without_look_around
 
 MAX_CPU_S = 5

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from shoal import ShoalError
 from shoal_cli.flags import Flags
 from shoal_router.settings import RouterSettings
 from tests.router import checkpoints
@@ -116,6 +117,16 @@ def test_the_flag_for_stop_strings_in_reasoning_is_a_default_for_requests(harnes
         message = answer["choices"][0]["message"]
         assert (message["reasoning_content"], message["content"]) == expected
         assert fields or answer["usage"]["completion_tokens_details"]["reasoning_tokens"] == thought_tokens
+
+
+def test_strict_calls_are_checked_where_the_shard_can_run_no_grammar(harness, reference):
+    script = reference.encode(two_calls("hermes").replace("city", "town")).ids
+    files = checkpoints.files_of(reference, chat_template=TEMPLATE)
+    shard = harness.shard(files=files, vocab_size=reference.get_vocab_size(), script=script, eos_token_ids=[])
+    client, tools = harness.router(shard).client, [TOOLS[0] | {"strict": True}]
+    with pytest.raises(ShoalError, match="The call of weather does not fit its schema"):
+        list(client.generate(messages=HELLO, tools=tools, stop="weather_now"))
+    assert shard.submitted[0].sampling.grammar == ""
 
 
 def test_grpc_tells_the_formats_and_tokenizes_with_tools(router, say, shard):

@@ -16,7 +16,6 @@ from shoal.client import REQUEST_ID_HEADER, ShoalError
 from shoal.limits import InvalidRequest
 from shoal.security import is_authorized, refusal
 from shoal.v1.inference_pb2 import GenerateResponse
-from shoal_router.chat import Json
 from shoal_router.http.bodies import Body
 from shoal_router.http.completions import CompletionReply
 from shoal_router.http.openai import ChatBody, CompletionBody
@@ -24,6 +23,7 @@ from shoal_router.http.reading import read
 from shoal_router.http.replies import ChatReply, Reply
 from shoal_router.http.sglang import GenerateBody, GenerateReply
 from shoal_router.http.writing import BLOCK_CHARACTERS, event_parts, json_parts, next_block, write
+from shoal_router.json_objects import Json
 from shoal_router.metrics import Metrics
 from shoal_router.prompt_scores import is_prompt_scores
 from shoal_router.request import request_id_from

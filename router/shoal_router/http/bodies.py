@@ -9,9 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from shoal.limits import MAX_LOGIT_BIASES, InvalidRequest
 from shoal.options import batch, output_format
 from shoal.v1.inference_pb2 import GenerateRequest, OutputFormat, Sampling
-from shoal_router.chat import Json
 from shoal_router.http.unsupported import ANYWHERE, IN_OPTIONS, Neutral
 from shoal_router.http.wanted import Wanted
+from shoal_router.json_objects import Json
 from shoal_router.request import MAX_CHOICES, check_count, only_one
 
 

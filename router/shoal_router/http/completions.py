@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 
 from shoal.v1.inference_pb2 import GenerateResponse, TokenLogprob
-from shoal_router.chat import Json
 from shoal_router.http.replies import OpenAiReply, finite
 from shoal_router.http.wanted import Wanted
 from shoal_router.http.writing import array
+from shoal_router.json_objects import Json
 from shoal_router.model import ServedModel
 from shoal_router.text.detokenizer import Detokenizer
 from shoal_router.text.tokenizer import Pieces, Tokenizer

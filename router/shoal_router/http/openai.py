@@ -8,7 +8,6 @@ from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, model_val
 from shoal.limits import InvalidRequest
 from shoal.options import tool_choice
 from shoal.v1 import inference_pb2 as pb
-from shoal_router.chat import Json
 from shoal_router.http.bodies import (
     Array,
     Body,
@@ -21,6 +20,7 @@ from shoal_router.http.bodies import (
     refuse_misplaced,
 )
 from shoal_router.http.unsupported import IN_A_MESSAGE, WRAPPERS
+from shoal_router.json_objects import Json
 from shoal_router.request import MAX_MESSAGES
 
 OPENAI_COMPLETION_MAX_TOKENS = 16

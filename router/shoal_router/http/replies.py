@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from shoal.v1.common_pb2 import FINISH_REASON_STOP
 from shoal.v1.inference_pb2 import GenerateResponse, TokenLogprob, ToolCall, Usage
-from shoal_router.chat import Json
 from shoal_router.http.wanted import Wanted
 from shoal_router.http.writing import array
+from shoal_router.json_objects import Json
 from shoal_router.model import ServedModel
 from shoal_router.router import FINISH_REASONS
 

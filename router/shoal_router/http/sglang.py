@@ -9,11 +9,11 @@ from pydantic import Field
 
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH
 from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse, TokenLogprob
-from shoal_router.chat import Json
 from shoal_router.http.bodies import Array, Body, Count, Int32, Options, Seed, prompt_fields, refuse_misplaced
 from shoal_router.http.replies import Reply, finite
 from shoal_router.http.wanted import Wanted
 from shoal_router.http.writing import array
+from shoal_router.json_objects import Json
 from shoal_router.model import ServedModel
 from shoal_router.request import only_one
 
