@@ -36,11 +36,11 @@ NEW_TOKENS = 40
 
 
 @contextmanager
-def two_nodes(line, drafted, *more, dp=1):
+def two_nodes(line, drafted, *more, dp=1, envs=(None, None)):
     sizes = {"model": drafted.target, "draft": drafted.exported, "tp": 4, "dp": dp, "context": 256}
     head = f"127.0.0.1:{free_port()}"
     first, second = ([*line.format(node=node, head=head, **sizes).split(), *ON_THIS_MACHINE, *more] for node in (0, 1))
-    with Command("serve", *second) as other, Server(drafted.target, *first) as server:
+    with Command("serve", *second, env=envs[1]) as other, Server(drafted.target, *first, env=envs[0]) as server:
         wait_for(lambda: sum(bool(shard.load.total_pages) for shard in server.client.status().shards) == dp)
         yield server, other
 
@@ -96,6 +96,7 @@ def test_a_pod_with_nextn_over_two_nodes_gives_the_plain_tokens_and_accepts_as_m
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("NCCL itself; test_incidents_on_cards.py simulates the rest")
 @pytest.mark.slow
 def test_a_pod_with_nextn_runs_over_nccl_with_graphs_on_one_card(drafted):
     with two_nodes(POD_LINE, drafted, *ON_ONE_CARD, dp=2) as (server, _):

@@ -16,7 +16,7 @@ from shoal_shard.errors import LaunchError
 from shoal_shard.scheduler.grammar import Grammars
 from tests.kernels.launches import declared_kernels
 from tests.support.card import sized
-from tests.support.checkpoints import CONFIGS, write_config
+from tests.support.checkpoints import CONFIGS, write_config, write_toy_config
 from tests.support.engine import LocalShard, random_prompt, request
 from tests.support.models import EOS_ID
 from tests.support.quantized import fp8, gptq, save_quantized
@@ -33,13 +33,6 @@ SHAPES = {
     "fp8 experts": ("qwen3-30b-a3b", {"quantization_config": fp8()}, {}),
     "latent attention": ("deepseek-v2-lite", {}, {}),
     "fp8 cache": ("qwen3-0.6b", {}, {"kv_cache_dtype": "fp8"}),
-}
-TOY = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 503, "bos_token_id": 0, "eos_token_id": 1}
-TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-TOYS = {
-    "qwen3-0.6b": {},
-    "qwen3-30b-a3b": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
-    "deepseek-v2-lite": {"n_routed_experts": 8, "moe_intermediate_size": 32, "kv_lora_rank": 64},
 }
 OPTIONS = (
     *({}, {"temperature": 1, "top_k": 16}, {"temperature": 1, "top_p": 0.5}, {"logprobs": True}),
@@ -201,7 +194,7 @@ def late_compilations(folder, longest, options=OPTIONS, device="cuda", **setting
 @pytest.mark.parametrize("name", SHAPES)
 def test_no_shape_compiles_a_kernel_after_warm_up(tmp_path, name):
     config, changes, settings = SHAPES[name]
-    write_config(tmp_path, CONFIGS / config, num_hidden_layers=2, **changes, **sized({}, TOY | TOYS[config]))
+    sized(write_config, write_toy_config)(tmp_path, CONFIGS / config, num_hidden_layers=2, **changes)
     assert late_compilations(tmp_path, sized(8000, 150), load_format="dummy", **settings) == 0
 
 

@@ -13,6 +13,7 @@ from shoal_shard.memory.plan import FreeMemory
 from shoal_shard.memory.planner import Planner
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.settings import EngineSettings
+from tests.support.card import is_simulated
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engine import LocalShard, random_prompt, request
 
@@ -82,6 +83,9 @@ def start_on_gpu(name):
     """The planned peak, the measured one and the free bytes, from a process with a CUDA context of its own."""
     script = f"""
 from pathlib import Path
+from shoal_shard.proof import proof
+if {is_simulated()}:
+    proof.list_trials = lambda *_: []  # A hollow card gives no results to compare.
 from tests.support.engine import LocalShard, request
 shard = LocalShard(Path({str(CONFIGS / name)!r}), "cuda", load_format="dummy", max_running_requests=None)
 assert len(shard.run(request([5] * 1000, 8))[0].tokens) == 8
@@ -92,15 +96,15 @@ print(rank.peak_bytes, shard.engine.peak_bytes, rank.free.free_bytes)
     return map(int, output.splitlines()[-1].split())
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(total_bytes=80 * 2**30, hollow=True)
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3-0.6b", "qwen3-8b"])
-def test_the_planned_peak_is_just_above_the_measured_one_on_a_gpu(name):
+@pytest.mark.parametrize(("name", "spare"), [("qwen3-0.6b", 0.03), ("qwen3-8b", 0.03), ("deepseek-v2-lite", 0.05)])
+def test_the_planned_peak_is_just_above_the_measured_one_on_a_gpu(name, spare):
     planned, measured, _ = start_on_gpu(name)
-    assert 0 <= planned - measured <= 0.03 * torch.cuda.mem_get_info()[1]
+    assert 0 <= planned - measured <= spare * torch.cuda.mem_get_info()[1]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(total_bytes=16 * 2**30, hollow=True)
 @pytest.mark.slow
 def test_a_start_beside_a_process_that_holds_half_the_card():
     half_bytes = torch.cuda.mem_get_info()[1] // 2

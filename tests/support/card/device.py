@@ -95,7 +95,9 @@ class Device:
 
     def allocate(self, size, zeroed=False):
         stream = self.stream
-        return self.memory.allocate(size, stream, stream.graph and stream.graph.pool(), zeroed)
+        return self.memory.allocate(
+            size, stream, stream.graph and stream.graph.pool(), zeroed or Cards.active.machine.hollow
+        )
 
 
 class Stream:

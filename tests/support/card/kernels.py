@@ -77,7 +77,8 @@ class Compiled:
                 values.append(value)
         addresses = {address for address, _ in storages}
         check_waited(self.name, stream.owner, addresses)
-        stream.submit(lambda stream: self._execute(stream, grid, storages, values), addresses)
+        if not Cards.active.machine.hollow:
+            stream.submit(lambda stream: self._execute(stream, grid, storages, values), addresses)
 
     def _execute(self, stream, grid, storages, values):
         launch = Launch(self.name, grid, storages, self.metadata.launch_pdl)

@@ -12,6 +12,7 @@ from tests.support.nvml import nvml_answers
 
 VARIABLE = "SHOAL_TEST_CARDS"
 CUDA_VERSION = (12, 6)
+CONTEXT_BYTES = 512 * 2**20
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,10 @@ class Machine:
     folder: str  # where each process notes how much it holds of each card
     cards: int = 1
     capability: int = 90
-    total_bytes: int = 4 * 2**30
+    total_bytes: int = 8 * 2**30
+    hollow: bool = (
+        False  # It allocates as ever, but computes nothing and reads as zeros. That suits whole large models.
+    )
 
     @classmethod
     def inherited(cls):
@@ -40,10 +44,11 @@ class Machine:
         return list(range(self.cards)) if listed is None else [int(each) for each in listed.split(",") if each]
 
     def hold(self, card, size):
+        """Notes that this process has a context on the card, and `size` bytes besides."""
         note = Path(self.folder, f"{card}-{os.getpid()}")
         with suppress(FileNotFoundError):  # Garbage may be collected after the folder has gone.
             note.touch()
-            os.truncate(note, size)  # A sparse file's length is a number that changes atomically.
+            os.truncate(note, CONTEXT_BYTES + size)  # A sparse file's length is a number that changes atomically.
 
     def holders(self, card):
         notes = {int(each.name.partition("-")[2]): each for each in Path(self.folder).glob(f"{card}-*")}

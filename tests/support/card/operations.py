@@ -172,7 +172,7 @@ def _run(function, name, device, arguments, options, inputs):
     def place(tensor):
         return tensor if tensor.is_meta or device_of(tensor) else _allocate(device, tensor).copy_(tensor)
 
-    if not stream.graph:
+    if not stream.graph and (name in _STALLING or not Cards.active.machine.hollow):
         result = _mapped(place, compute(*arguments, **options))
         stream.note(name, used, {address(each) for each in tensors_in([result, changed])})
     elif changed:
@@ -194,7 +194,8 @@ def _record(stream, name, function, call, used, outputs):
             kept.copy_(new)
         stream.note(name, used, written)
 
-    stream.submit(work, used)
+    if not Cards.active.machine.hollow:
+        stream.submit(work, used)
 
 
 def _transfer(target, source, non_blocking=False):
@@ -203,7 +204,8 @@ def _transfer(target, source, non_blocking=False):
     host, stream = source if to else target, (away or to).stream
     check_waited("a copy", stream.owner, [address(source), address(target)])
     stream.note("a copy", {address(source)}, {address(target)})
-    target.copy_(source)
+    if not (to and cards.machine.hollow):
+        target.copy_(source)
     if not (non_blocking and is_pinned(host)):
         cards.stall("a copy that blocks, or whose host memory is not pinned,", [stream])
         return target

@@ -95,7 +95,9 @@ def _python(cards):
         torch._C._cuda_setDevice(stream.device.index)
 
     def memory_info(index):
-        return machine.free_bytes(cards.device(index).card), machine.total_bytes
+        device = cards.device(index)
+        machine.hold(device.card, device.memory.current["reserved"])
+        return machine.free_bytes(device.card), machine.total_bytes
 
     return {
         "_initialized": True,
