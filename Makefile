@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+MINUTES ?= 30
 
 comma := ,
 GPU_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU '),$(comma)gpu)
@@ -16,7 +17,7 @@ ACTIVATE = PATH="$$(cd $(BIN) && pwd):$$PATH:$$PWD/.tools/bin"
 # The simulated card holds our calls against FlashInfer's own signatures, and has no use for its CUDA libraries.
 ADD_FLASHINFER = $(BIN)/pip install --constraint constraints.txt --no-deps flashinfer-python apache-tvm-ffi
 
-.PHONY: run test quick matrix lint stubs bench gpu constraints tools
+.PHONY: run test quick matrix lint stubs bench gpu rehearse constraints tools
 
 run: $(SHARD)
 	$(ACTIVATE) exec shoal serve --model-path "$(MODEL)" $(ARGS)
@@ -46,8 +47,12 @@ bench: $(BENCH)
 	$(if $(GPU_EXTRA),,@PACKAGE='llama.cpp=*=cpu*' scripts/tool.sh llama-server https://github.com/ggml-org/llama.cpp/releases)
 	$(ACTIVATE) python -m benchmarks $(ARGS)
 
+# This ends within MINUTES, and the next call goes on from there.
 gpu: $(BENCH)
-	$(ACTIVATE) python -m benchmarks --device cuda $(ARGS)
+	$(ACTIVATE) python -m benchmarks --device cuda --minutes $(MINUTES) $(ARGS)
+
+rehearse: $(DEV) tools
+	$(ACTIVATE) python -m benchmarks --rehearse --afresh --launches 1 --repeats 1 --out results/rehearsal $(ARGS)
 
 # This installs nothing first, since that would put the old pins back.
 constraints:

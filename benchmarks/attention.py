@@ -15,15 +15,17 @@ from shoal_kernels.attention import flashinfer, measure
 from shoal_kernels.attention.choice import HEAD_DIMS, Case, cases_to_measure
 from shoal_kernels.attention.gpu import plan_triton
 from shoal_kernels.interface import AttentionShape
+from tests.support.card import sized
 
 PAGE_SIZE = 16
-CASES = [
+_CASES = [
     *cases_to_measure(8192),
     Case("decode", 1, 1, 384),
     Case("decode", 32, 1, 640),
     Case("decode", 256, 1, 800),
     Case("prefill", 4, 4000, 4000),
 ]
+CASES = sized(_CASES, [Case("decode", 2, 1, 48), Case("prefill", 1, 20, 32)])
 
 
 def kernel_s(planner: measure.Planner, case: Case, shape: AttentionShape, cache: Tensor) -> float:
@@ -36,8 +38,8 @@ def kernel_s(planner: measure.Planner, case: Case, shape: AttentionShape, cache:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--heads", type=int, default=32)
-    parser.add_argument("--kv-heads", type=int, default=8)
+    parser.add_argument("--heads", type=int, default=sized(32, 2))
+    parser.add_argument("--kv-heads", type=int, default=sized(8, 1))
     parser.add_argument("--head-dim", type=int, default=128, choices=HEAD_DIMS)
     flags = parser.parse_args()
     if not torch.cuda.is_available():

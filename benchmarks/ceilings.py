@@ -1,6 +1,6 @@
 """Prints, as JSON, a device's name and the two rates that set every floor: copying, and multiplying matrices.
 
-Its argument is `cuda`, `cpu`, `auto`, or `rehearsal` for a token measurement of the CPU.
+Its argument is `cuda`, `cpu` or `auto`.
 """
 
 import json
@@ -14,8 +14,10 @@ from pathlib import Path
 
 import torch
 
+from tests.support.card import sized
+
 # The dtype, the bytes that are copied, which are far beyond any cache, and the side of the matrices.
-CASES = {"cuda": ("bfloat16", 2**31, 8192), "cpu": ("float32", 2**29, 2048), "rehearsal": ("bfloat16", 2**23, 256)}
+CASES = {"cuda": ("bfloat16", *sized((2**31, 8192), (2**20, 128))), "cpu": ("float32", 2**29, 2048)}
 
 
 def median_s(work: Callable[[], object], on_gpu: bool) -> float:
@@ -51,5 +53,5 @@ def measure(case: str) -> dict[str, object]:
 if __name__ == "__main__":
     case = sys.argv[1] if sys.argv[1] != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
     if case == "cuda" and not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} finds no CUDA device. `make bench` measures the CPU instead.")
+        sys.exit(f"torch {torch.__version__} finds no CUDA device. Try `make bench` or `make rehearse`.")
     print(json.dumps(measure(case)))

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 from triton.testing import do_bench_cudagraph
 
+from benchmarks.table import print_header, print_row
 from shoal_kernels.gpu import GpuKernels
 from shoal_kernels.matrix import Matrix
 from tests.kernels.weights import random_experts, random_matrix, tensors_of
+from tests.support.card import sized
 
-TOKEN_COUNTS = (1, 8, 32, 256, 4096)
-STREAMED_BYTES, MOST_COPIES = 256 << 20, 256
+TOKEN_COUNTS = sized((1, 8, 32, 256, 4096), (1, 32))
+STREAMED_BYTES, MOST_COPIES = 256 << 20, sized(256, 1)
 # name: (form, outputs, inputs)
 LINEARS = {
     "72B down, TP 2, plain": ("plain", 8192, 14848),
@@ -57,7 +59,8 @@ def expert_turns(tokens: int, count: int, top_k: int, device: torch.device) -> l
 
 def report(name: str, tokens: int, runs: list[Callable[[], Tensor]], read_bytes: float, flops: int) -> None:
     time_s = float(do_bench_cudagraph(lambda: [run() for run in runs], return_mode="median")) / 1e3 / len(runs)
-    print(f"{name:30}{tokens:8}{time_s * 1e6:12.1f}{read_bytes / time_s / 1e12:10.2f}{flops / time_s / 1e12:10.1f}")
+    rates = f"{read_bytes / time_s / 1e12:.2f}", f"{flops / time_s / 1e12:.1f}"
+    print_row(name, str(tokens), f"{time_s * 1e6:.1f}", *rates)
 
 
 def time_linear(kernels: GpuKernels, name: str, form: str, outputs: int, inputs: int) -> None:
@@ -85,11 +88,11 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a CUDA device, and torch sees none.\n")
     print(f"{torch.cuda.get_device_name()}, bfloat16 activations")
-    print(f"{'':30}{'tokens':>8}{'us':>12}{'TB/s':>10}{'TFLOP/s':>10}")
-    for name, linear in LINEARS.items():
-        time_linear(kernels, name, *linear)
-    for name, experts in EXPERTS.items():
-        time_experts(kernels, name, *experts)
+    print_header("Product", "Tokens", "us", "TB/s", "TFLOP/s")
+    for name, (form, *sizes) in LINEARS.items():
+        time_linear(kernels, name, form, *sized(sizes, (128, 128)))
+    for name, (form, *sizes) in EXPERTS.items():
+        time_experts(kernels, name, form, *sized(sizes, (2, 2, 128, 128)))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A step with three NextN drafts against a plain step, at batch 1: `python -m benchmarks.nextn`.
 
 The model has DeepSeek-V2-Lite's shape and dummy weights, so drafts are seldom accepted, and steps are compared by the
-bytes of weights that they read in a second. Without a GPU it rehearses on a tiny model.
+bytes of weights that they read in a second. Needs a GPU.
 """
 
 import gc
@@ -20,15 +20,13 @@ from shoal_shard.engine.warmup import warm_up
 from shoal_shard.layers.decoder import Decoder
 from shoal_shard.layers.moe import MixtureOfExperts
 from shoal_shard.models.nextn import NextN
-from tests.support.checkpoints import CONFIGS, write_config
+from tests.support.card import sized
+from tests.support.checkpoints import CONFIGS, write_config, write_toy_config
 from tests.support.engine import LocalShard, random_prompt, request
 
 DRAFTS = 3
 BANDWIDTH_BAR, WARM_UP_BAR_S = 0.8, 20
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SETTLING_STEPS, STEPS = (8, 100) if DEVICE == "cuda" else (3, 2)
-TINY = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 512, "bos_token_id": 0, "eos_token_id": 1}
+SETTLING_STEPS, STEPS = sized((8, 100), (3, 2))
 
 
 def decoding(folder: Path, **settings: Any) -> tuple[LocalShard, float]:
@@ -44,12 +42,9 @@ def decoding(folder: Path, **settings: Any) -> tuple[LocalShard, float]:
         return slowest_s
 
     new_tokens = (DRAFTS + 1) * (SETTLING_STEPS + STEPS + 2)
-    if DEVICE == "cpu":
-        settings |= {"context_length": 256, "max_running_requests": 1}
-    else:
-        settings |= {"context_length": 4096, "max_total_tokens": 16384, "max_running_requests": 32}
+    settings |= {"context_length": sized(4096, 192), "max_total_tokens": 16384, "max_running_requests": sized(32, 1)}
     with patch("shoal_shard.engine.startup.warm_up", timed):
-        shard = LocalShard(folder, DEVICE, load_format="dummy", dtype="bfloat16", **settings)
+        shard = LocalShard(folder, "cuda", load_format="dummy", dtype="bfloat16", **settings)
     shard.submit(request(random_prompt(128), new_tokens))
     run(shard, SETTLING_STEPS)
     return shard, times_s[0]
@@ -60,7 +55,7 @@ def run(shard: LocalShard, steps: int) -> float:
     start = time.perf_counter()
     for _ in range(steps):
         shard.step()
-    torch.get_device_module(DEVICE).synchronize()
+    torch.cuda.synchronize()
     assert shard.load.running_requests == 1
     return (time.perf_counter() - start) / steps
 
@@ -103,7 +98,7 @@ def measure(name: str, folder: Path, drafts: int, **settings: Any) -> tuple[floa
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        target = write_config(Path(scratch, "target"), CONFIGS / "deepseek-v2-lite", **TINY if DEVICE == "cpu" else {})
+        target = sized(write_config, write_toy_config)(Path(scratch, "target"), CONFIGS / "deepseek-v2-lite")
         routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
         draft = write_config(Path(scratch, "draft"), target, architectures=[NEXTN], num_hidden_layers=1, **routing)
         print("| Step | MB of weights | ms | GB/s | Warm-up, s |\n|---|---:|---:|---:|---:|")

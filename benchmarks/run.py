@@ -1,9 +1,13 @@
-"""The parts of a run, and how each is measured."""
+"""How each part of a run is measured."""
 
+import hashlib
 import json
 import platform
 import subprocess
 import sys
+import time
+import traceback
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
@@ -12,63 +16,34 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import llama_cpp
+from benchmarks.clock import OutOfTime, within
 from benchmarks.floor import floor_s
-from benchmarks.servers import PartFailed, bench, serving
-from benchmarks.table import Point, Report, markdown, tables_in
-
-WORKLOADS = ("single", "batch32", "mixed", "prefill")
-GPU_SCRIPTS = {
-    "tests": ("pytest", "-m", "gpu", "--ignore", "tests/kernels", "--continue-on-collection-errors"),
-    "kernels": ("pytest", "tests/kernels"),
-    "attention": ("benchmarks.attention",),
-    "matmul": ("benchmarks.matmul",),
-    "nextn": ("benchmarks.nextn",),
-    "compile": ("benchmarks.torch_compile",),
-}
-HOST_SCRIPTS = {name: (f"benchmarks.{name}",) for name in ("startup", "host", "launches", "router")}
-SCRIPTS = GPU_SCRIPTS | HOST_SCRIPTS
-
-CPU_MODEL, CPU_CHECKPOINT = "smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPU_MODELS = ("qwen3-8b", "qwen3-0.6b", "deepseek-v2-lite", "qwen3-30b-a3b", "qwen2.5-72b-gptq-int4")
-# A part MODEL+VARIANT serves the model with these flags, and runs the workloads that they can change.
-VARIANTS = {
-    "": ((), WORKLOADS),
-    "fp8": (("--quantization", "fp8"), WORKLOADS),
-    "fused": (("--enable-fused-projections",), ("single",)),
-    "chained": (("--enable-fused-projections", "--enable-dependent-launch"), ("single",)),
-    "piecewise": (("--enable-piecewise-cuda-graph",), ("single", "mixed")),
-}
-_TRIALS = (
-    *(f"{model}+{variant}" for model in GPU_MODELS for variant in ("fused", "chained")),
-    *(f"{model}+piecewise" for model in GPU_MODELS[:2]),
+from benchmarks.parts import (
+    CPU_CHECKPOINT,
+    CPU_MODEL,
+    CPU_SIZES,
+    DOCTORED,
+    GPU_SIZES,
+    REHEARSAL_FLAGS,
+    REHEARSAL_SIZES,
+    REHEARSED_TESTS,
+    SCRIPTS,
+    TESTS,
+    TUNED,
+    VARIANTS,
 )
-GPU_PARTS = (*GPU_SCRIPTS, *GPU_MODELS, "qwen3-8b+fp8", *_TRIALS, "curve", *HOST_SCRIPTS)
-CPU_PARTS = (CPU_MODEL, "curve", *HOST_SCRIPTS)
+from benchmarks.servers import PartFailed, bench, run_script, serving
+from benchmarks.table import UNFINISHED, Point, Report, markdown, tables_in
+from tests.support.checkpoints import CONFIGS, write_toy_config
 
-
-@dataclass(frozen=True)
-class Sizes:
-    """How much work suits a machine."""
-
-    scale: float
-    main_model: str  # for the curve, and for start-up by phase
-    curve_streams: tuple[int, ...]
-    curve_prompt_tokens: int
-    curve_output_tokens: int
-
-
-GPU_SIZES = Sizes(1, "qwen3-8b", (1, 4, 16, 32, 64, 128, 256), 512, 256)
-CPU_SIZES = Sizes(0.25, CPU_MODEL, (1, 2, 4, 8, 16), 32, 64)
-REHEARSAL_SIZES = Sizes(0.05, "qwen3-0.6b", (1, 2), 8, 8)
-# A rehearsal serves a GPU model's config with these sizes.
-TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 512}
-TINY |= {"bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 512}
+_CODE = "protos", "router", "shard", "kernels", "cli"
 
 
 @dataclass(frozen=True)
 class Options:
     device: str
     rehearse: bool
+    afresh: bool
     workloads: tuple[str, ...]
     repeats: int
     launches: int
@@ -80,7 +55,7 @@ class Run:
     def __init__(self, options: Options, scratch: Path) -> None:
         self._options, self._scratch = options, scratch
         # In a process of its own, so that this one never holds any of the card's memory.
-        command = [sys.executable, "-m", "benchmarks.ceilings", "rehearsal" if options.rehearse else options.device]
+        command = [sys.executable, "-m", "benchmarks.ceilings", "cuda" if options.rehearse else options.device]
         measured = subprocess.run(command, stdout=subprocess.PIPE, check=False)
         if measured.returncode:
             sys.exit(measured.returncode)
@@ -88,61 +63,120 @@ class Run:
         self.on_gpu = ceilings.pop("on_gpu")
         self._sizes = REHEARSAL_SIZES if options.rehearse else GPU_SIZES if self.on_gpu else CPU_SIZES
         flags = ["--device", "cuda" if self.on_gpu else "cpu", "--dtype", ceilings["dtype"], *options.serve_flags]
-        self.report = Report(ceilings, _versions(ceilings.pop("cuda")), flags, self._sizes.scale)
+        flags += REHEARSAL_FLAGS * options.rehearse
+        versions = _versions(ceilings.pop("cuda"))
+        setup = _digest(ceilings["device"], versions | {"commit": ""}, flags, options.workloads, options.repeats)
+        self.report = self._last_report(setup) or Report(ceilings, versions, flags, self._sizes.scale, setup=setup)
 
-    def part(self, name: str) -> None:
-        print(f"\n== {name}", flush=True)
-        self.report.parts[name] = "did not finish"
+    def _last_report(self, setup: str) -> Report | None:
+        """Figures of other code, another card or other options must not end up in one table."""
+        saved = self._options.out / "results.json"
+        if saved.exists() and not self._options.afresh:
+            with suppress(ValueError, TypeError, KeyError):
+                if (report := Report.from_json(saved.read_text())).setup == setup:
+                    return report
+            print(f"{saved} is of other code, hardware or options, so this run starts afresh.")
+        for ledger in self._options.out.glob("*.ledger"):
+            ledger.unlink()
+        return None
+
+    def measure(self, parts: Sequence[str], end_s: float) -> None:
+        """Those that no run has finished. If there are none, those that failed, and failing that, all of them again."""
+        outcomes = self.report.parts
+        due = self.report.unfinished(parts) or [name for name in parts if outcomes[name] != "passed"] or parts
+        for name in due:
+            if outcomes.get(name) == "passed":
+                self._forget_figures(name)
+            if outcomes.get(name) != UNFINISHED:
+                self.report.parts_s[name] = 0
+            outcomes[name] = UNFINISHED
         self._save()
+        for name in due:
+            if (started_s := time.monotonic()) < end_s:
+                print(f"\n== {name}", flush=True)
+                outcomes[name] = self._attempt(name, end_s - started_s)
+                self.report.parts_s[name] += time.monotonic() - started_s
+                self._save()
+
+    def _attempt(self, name: str, left_s: float) -> str:
+        # The time of earlier runs counts, or a part that no run has time for would hold up the rest for ever.
+        limit_s = 60 * self._sizes.part_minutes - self.report.parts_s[name]
         try:
-            if name in SCRIPTS:
-                self._script(name)
-            elif name == "curve":
-                self._curve()
-            elif name != "ceilings":
-                self._workloads(name)
-            self.report.parts[name] = "passed"
+            with within(min(left_s, limit_s)):
+                self._part(name)
+        except OutOfTime:
+            return UNFINISHED if left_s < limit_s else f"FAILED: not done in {self._sizes.part_minutes:g} minutes"
         except PartFailed as failure:
-            self.report.parts[name] = f"FAILED: {failure}"
-        self._save()
+            return f"FAILED: {failure}"
+        except Exception as error:  # The card is too dear to give up on the other parts.
+            traceback.print_exc()
+            return f"FAILED: {error!r}"
+        return "passed"
 
-    def _script(self, name: str) -> None:
-        command, lines = list(SCRIPTS[name]), []
-        if name == "startup":
-            command += self._checkpoint(self._sizes.main_model)[2]
-        with subprocess.Popen([sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True) as script:
-            try:
-                for line in script.stdout or ():
-                    print(line, end="", flush=True)
-                    lines.append(line)
-                script.wait()
-            finally:
-                script.terminate()
-        if command[0] != "pytest":
-            self.report.tables[name] = tables_in(lines)
-        if script.returncode:
-            raise PartFailed(f"`python -m {' '.join(command)}` exited with status {script.returncode}")
+    def _part(self, name: str) -> None:
+        options = self._options
+        if name in TESTS:
+            from benchmarks.ledger import run_tests  # Only these parts need pytest.
+
+            run_tests(TESTS[name], options.out / f"{name}.ledger", REHEARSED_TESTS if options.rehearse else None)
+        elif name == "startup":
+            launches = ["--launches", "1"] * options.rehearse
+            self._scripts(name, [SCRIPTS[name], *launches, *self._checkpoint(self._sizes.main_model)[2]])
+        elif name in SCRIPTS:
+            self._scripts(name, [SCRIPTS[name]])
+        elif name == "doctor":
+            self._scripts(name, *(self._doctor(model, 2 if options.rehearse else tp) for model, tp in DOCTORED.items()))
+        elif name == "tune":
+            self._scripts(name, *map(self._tune, TUNED))
+        elif name == "curve":
+            self._curve()
+        elif name != "ceilings":
+            self._workloads(name)
+
+    def _scripts(self, name: str, *commands: list[str]) -> None:
+        results = [run_script(command) for command in commands]
+        lines = [line for _, printed in results for line in printed]
+        (self._options.out / f"{name}.log").write_text("".join(lines))
+        self.report.tables[name] = tables_in(lines)
+        for command, (status, _) in zip(commands, results, strict=True):
+            if status:
+                raise PartFailed(f"`python -m {' '.join(command)}` exited with status {status}")
+
+    def _doctor(self, model: str, tp: int) -> list[str]:
+        return ["shoal_cli", "doctor", "--kernels", "--tp", str(tp), *self._checkpoint(model)[2]]
+
+    def _tune(self, model: str) -> list[str]:
+        effort = ["--time-limit", str(self._sizes.tuning_s), *["--tile-tokens", "2"] * self._options.rehearse]
+        return ["shoal_cli", "tune", *effort, *self._checkpoint(model, tuned=True)[2]]
+
+    def _forget_figures(self, name: str) -> None:
+        report, (model, _, variant) = self.report, name.partition("+")
+        report.rows = [row for row in report.rows if (row.model, row.variant) != (self._label(model), variant)]
+        report.launches_s.pop(self._label(name), None)
 
     def _workloads(self, name: str) -> None:
-        options, ceilings = self._options, self.report.ceilings
+        options, report = self._options, self.report
         model, _, variant = name.partition("+")
-        label, folder, flags = self._checkpoint(model)
-        config = json.loads((folder / "config.json").read_text()) | {"dtype": ceilings["dtype"]}
+        label, folder, flags = self._checkpoint(model, tuned=variant == "tuned")
+        config = json.loads((folder / "config.json").read_text()) | {"dtype": report.ceilings["dtype"]}
         config |= {"quantization_config": {"quant_method": "fp8"}} if variant == "fp8" else {}
         more_flags, workloads = VARIANTS[variant]
-        name, launches = name.replace(model, label), options.launches if not variant else 1
-        log = self._new_log(name)
+        done = {row.workload for row in report.rows if (row.model, row.variant) == (label, variant)}
+        due = [each for each in options.workloads if each in workloads and each not in done]
+        launches_s = report.launches_s.setdefault(self._label(name), [])
+        log = self._new_log(self._label(name))
+        launches = 1 if variant or launches_s else options.launches
         for launch in range(1, launches + 1):
             with serving([*flags, *more_flags], log) as (address, launch_s):
-                target = f"--server={address}"
                 print(f"SERVING after {launch_s:.1f} s", flush=True)
-                self.report.launches_s.setdefault(name, []).append(launch_s)
+                launches_s.append(launch_s)
                 self._save()
-                for workload in (each for each in options.workloads if each in workloads and launch == launches):
-                    result = bench(target, workload=workload, repeats=options.repeats, scale=self._sizes.scale)
-                    rates = ceilings["matmul_flops_per_s"], ceilings["copy_bytes_per_s"]
+                for workload in due if launch == launches else ():
+                    load = {"workload": workload, "repeats": options.repeats, "scale": self._sizes.scale}
+                    result = bench(f"--server={address}", **load)
+                    rates = report.ceilings["matmul_flops_per_s"], report.ceilings["copy_bytes_per_s"]
                     tokens = result["runs"][0][f"{result['counts']}_tokens"]
-                    self.report.add(label, variant, result, tokens / floor_s(config, result.pop("lengths"), *rates))
+                    report.add(label, variant, result, tokens / floor_s(config, result.pop("lengths"), *rates))
                     self._save()
 
     def _curve(self) -> None:
@@ -151,6 +185,7 @@ class Run:
         label, folder, flags = self._checkpoint(sizes.main_model)
         lengths = {"input_tokens": sizes.curve_prompt_tokens, "output_tokens": sizes.curve_output_tokens}
         self.report.curve_title = f"{label}: {lengths['input_tokens']} tokens in, {lengths['output_tokens']} out"
+        self.report.curve = []
         with ExitStack() as stack:
             targets = {}
             if sizes is CPU_SIZES:
@@ -171,19 +206,22 @@ class Run:
         else:
             print("There is no matplotlib here. Elsewhere, `python -m benchmarks.plot` draws the curve from the JSON.")
 
-    def _checkpoint(self, model: str) -> tuple[str, Path, list[str]]:
+    def _label(self, model: str) -> str:
+        return f"tiny-{model}" if self._options.rehearse and not model.startswith(CPU_MODEL) else model
+
+    def _checkpoint(self, model: str, tuned: bool = False) -> tuple[str, Path, list[str]]:
         """Its name in the table, its folder, and the flags that serve it."""
+        flags = self.report.serve_flags
+        if self.on_gpu and "--tuning-table" not in flags:  # A table that this machine happens to have plays no part.
+            table = self._options.out / f"{model}.tuning.json"
+            flags = [*flags, *(["--tuning-table", str(table)] if tuned else ["--disable-tuning-table"])]
         if model == CPU_MODEL:
             from huggingface_hub import snapshot_download
 
             folder = Path(snapshot_download(CPU_CHECKPOINT, allow_patterns=["*.json", "model.safetensors"]))
-            return model, folder, ["--model-path", str(folder), *self.report.serve_flags]
-        folder = Path("tests/data/configs", model)
-        if self._options.rehearse:
-            config = json.loads((folder / "config.json").read_text()) | TINY
-            model, folder = f"tiny-{model}", self._scratch
-            (folder / "config.json").write_text(json.dumps(config))
-        return model, folder, ["--model-path", str(folder), "--load-format", "dummy", *self.report.serve_flags]
+            return model, folder, ["--model-path", str(folder), *flags]
+        folder = write_toy_config(self._scratch / model, CONFIGS / model) if self._options.rehearse else CONFIGS / model
+        return self._label(model), folder, ["--model-path", str(folder), "--load-format", "dummy", *flags]
 
     def _new_log(self, name: str) -> Path:
         log = self._options.out / f"{name}.log"
@@ -191,13 +229,21 @@ class Run:
         return log
 
     def _save(self) -> None:
-        (self._options.out / "results.json").write_text(json.dumps(asdict(self.report)) + "\n")
+        draft = self._options.out / "results.json.new"  # The time may run out in the middle of a write.
+        draft.write_text(json.dumps(asdict(self.report)) + "\n")
+        draft.replace(draft.with_suffix(""))
         (self._options.out / "results.md").write_text(markdown(self.report))
 
 
 def _point(server: str, streams: int, result: dict[str, Any]) -> Point:
     medians = result["ttft_ms"]["p50"], result["inter_token_ms"]["p50"]
     return Point(server, streams, result["tokens_per_s"], *medians, [run["tokens_per_s"] for run in result["runs"]])
+
+
+def _digest(*options: object) -> str:
+    """The machine with the card may have the files without their history, so a commit would not do."""
+    files = sorted(each for folder in _CODE for each in Path(folder).rglob("*") if each.suffix in (".py", ".c", ".h"))
+    return hashlib.sha256(repr(options).encode() + b"".join(each.read_bytes() for each in files)).hexdigest()[:16]
 
 
 def _versions(cuda: str | None) -> dict[str, str]:

@@ -1,9 +1,12 @@
-"""Starts servers on loopback, and loads them with `shoal bench`."""
+"""Starts scripts, and servers on loopback, and loads those with `shoal bench`."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
@@ -37,11 +40,12 @@ def running(name: str, command: Sequence[str], http_port: int, log: Path) -> Ite
         except PartFailed:
             print(f"The end of {log}:", *log.read_text(errors="replace").splitlines()[-60:], sep="\n")
             raise
-        finally:
+        else:
             server.terminate()
             with suppress(subprocess.TimeoutExpired):
                 server.wait(30)
-            server.kill()
+        finally:
+            server.kill()  # Its ranks follow.
 
 
 @contextmanager
@@ -51,6 +55,30 @@ def serving(flags: Sequence[str], log: Path) -> Iterator[tuple[str, float]]:
     command = [*SHOAL, "serve", *flags, "--port", str(http_port), "--grpc-port", str(grpc_port)]
     with running("shoal serve", command, http_port, log) as launch_s:
         yield f"127.0.0.1:{grpc_port}", launch_s
+
+
+def run_script(command: Sequence[str], without: str = "") -> tuple[int, list[str]]:
+    """The exit status and the lines of `python -m COMMAND`, which are shown too. The variable `without` is unset."""
+    environment, lines = {name: value for name, value in os.environ.items() if name != without}, []
+    with subprocess.Popen(
+        [sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, env=environment, process_group=0
+    ) as script:
+        # What a crashed script has started would otherwise keep both the card and this pipe.
+        threading.Thread(target=_end_group, args=(script,), daemon=True).start()
+        try:
+            for line in script.stdout or ():
+                print(line, end="", flush=True)
+                lines.append(line)
+            return script.wait(), lines
+        finally:
+            script.kill()
+            _end_group(script)
+
+
+def _end_group(leader: subprocess.Popen[str]) -> None:
+    leader.wait()
+    with suppress(ProcessLookupError):
+        os.killpg(leader.pid, signal.SIGKILL)
 
 
 def bench(target: str, **options: object) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a run has measured, as data and as Markdown."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -8,6 +9,7 @@ from typing import Any
 from benchmarks.targets import FP8_SPEED_UP, LLAMA_CPP_RATIOS, PEER_SOURCE, PUBLISHED, target_tokens_per_s
 
 Table = list[list[str]]  # the header, then the rows
+UNFINISHED = "did not finish"
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,23 @@ class Report:
     serve_flags: list[str]
     scale: float = 1
     peer_source: str = PEER_SOURCE
-    parts: dict[str, str] = field(default_factory=dict)  # "passed", or what went wrong
+    setup: str = ""  # a digest of the code and the options, which a run must share to go on from this one
+    parts: dict[str, str] = field(default_factory=dict)  # "passed", UNFINISHED, or what went wrong
+    parts_s: dict[str, float] = field(default_factory=dict)
     launches_s: dict[str, list[float]] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
     curve_title: str = ""
     curve: list[Point] = field(default_factory=list)
     tables: dict[str, list[Table]] = field(default_factory=dict)  # those that each script printed
+
+    @classmethod
+    def from_json(cls, text: str) -> "Report":
+        report = cls(**(saved := json.loads(text)))
+        report.rows, report.curve = [Row(**each) for each in saved["rows"]], [Point(**each) for each in saved["curve"]]
+        return report
+
+    def unfinished(self, parts: Sequence[str]) -> list[str]:
+        return [name for name in parts if self.parts.get(name, UNFINISHED) == UNFINISHED]
 
     def add(self, model: str, variant: str, bench: dict[str, Any], floor_tokens_per_s: float) -> None:
         workload, rate = bench["workload"], bench["tokens_per_s"]
@@ -95,7 +108,7 @@ def markdown(report: Report) -> str:
             f"Launch to SERVING, {model}: {', then '.join(f'{time_s:.1f} s' for time_s in times_s)}"
             for model, times_s in report.launches_s.items()
         ),
-        *(f"Part {name}: {outcome}" for name, outcome in report.parts.items()),
+        *(f"Part {name}, {report.parts_s.get(name, 0):.0f} s: {outcome}" for name, outcome in report.parts.items()),
     ]
     blocks = [f"# Shoal on {ceilings['device']}", "\n".join(f"- {fact}" for fact in facts)]
     if report.rows:

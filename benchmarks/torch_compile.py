@@ -16,6 +16,7 @@ from shoal_kernels.interface import Kernels
 from shoal_kernels.plain import PlainKernels
 from shoal_shard.backend import select_kernels
 from shoal_shard.settings import EngineSettings
+from tests.support.card import sized
 
 LAYERS = 12  # Each has weights of its own, so that they do not stay in a cache.
 
@@ -54,7 +55,9 @@ def median_s(work: Callable[[], None], device: torch.device) -> float:
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     device, dtype = torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if on_gpu else torch.float32
-    hidden, inner, kv_heads, head_dim = (4096, 12288, 8, 128) if on_gpu else (576, 1536, 3, 64)
+    hidden, inner, kv_heads, head_dim = (
+        sized((4096, 12288, 8, 128), (128, 128, 1, 64)) if on_gpu else (576, 1536, 3, 64)
+    )
     random = partial(torch.randn, device=device, dtype=dtype)
     shapes = (hidden + 2 * kv_heads * head_dim, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)
     layers = [[random(hidden), *(random(shape) * shape[1] ** -0.5 for shape in shapes)] for _ in range(LAYERS)]

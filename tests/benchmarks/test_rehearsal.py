@@ -12,16 +12,16 @@ pytestmark = pytest.mark.slow
 
 
 def rehearse(out, *flags):
-    options = "--rehearse", "--parts=qwen3-0.6b", "--launches=1", "--repeats=1", f"--out={out}"
+    options = "--rehearse", "--launches=1", "--repeats=1", f"--out={out}"
     status = subprocess.call([sys.executable, "-m", "benchmarks", *options, *flags], cwd=ROOT)
     return status, json.loads((out / "results.json").read_text())
 
 
 def test_a_rehearsal_launches_a_server_and_writes_the_table(tmp_path):
-    status, report = rehearse(tmp_path, "--workloads=prefill", "--max-running-requests=2")
+    status, report = rehearse(tmp_path, "--parts=qwen3-0.6b", "--workloads=prefill")
     assert (status, report["parts"]) == (0, {"qwen3-0.6b": "passed"})
     (row,) = report["rows"]
-    assert row["tokens_per_s"] == pytest.approx(2 * 200 / row["bench"]["runs"][0]["duration_s"])
+    assert row["tokens_per_s"] == pytest.approx(80 / row["bench"]["runs"][0]["duration_s"])
     table = (tmp_path / "results.md").read_text()
     assert "Launch to SERVING, tiny-qwen3-0.6b" in table
     ((_, cells),) = tables_in(table.splitlines())
@@ -30,7 +30,15 @@ def test_a_rehearsal_launches_a_server_and_writes_the_table(tmp_path):
 
 
 def test_a_server_that_does_not_start_fails_its_part_and_the_run(tmp_path):
-    status, report = rehearse(tmp_path, "--no-such-flag")
+    status, report = rehearse(tmp_path, "--parts", "qwen3-0.6b", "ceilings", "--no-such-flag")
     assert (status, report["rows"]) == (1, [])
     assert "`shoal serve` exited" in report["parts"]["qwen3-0.6b"]
     assert "--no-such-flag" in (tmp_path / "tiny-qwen3-0.6b.log").read_text()
+    assert report["parts"]["ceilings"] == "passed"
+
+
+def test_smollm2_answers_grpcurl_as_transformers_does(tmp_path):
+    status, report = rehearse(tmp_path, "--parts=answer")
+    ((_, (weights, client, _, _, text, equal)),) = report["tables"]["answer"]
+    assert (status, weights, client, equal) == (0, "trained", "grpcurl", "yes")
+    assert "Paris" in text
