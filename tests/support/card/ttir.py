@@ -84,7 +84,7 @@ def _read_region(lines):
         if line.startswith("^"):
             label = re.match(r"\^(\w+)", line)[1]
             blocks[label] = Block(value_names(line))
-        elif line:
+        elif line and not line.startswith("#"):  # which names an attribute
             blocks.setdefault(label, Block()).operations.append(_read_operation(line, lines))
     return blocks, ""
 
