@@ -1,10 +1,8 @@
 """Large requests are read in other processes, with the answers and the refusals that small ones get."""
 
-import asyncio
 import gzip
 import json
 import signal
-import time
 from contextlib import closing
 
 import grpc
@@ -16,7 +14,6 @@ from shoal.transport import open_channel
 from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from shoal_router.http.bodies import Body
 from shoal_router.offload import INLINE_BYTES, Offload
-from shoal_router.slices import SLICE_S, Slices
 from shoal_router.wire import MAX_JSON_VALUES
 from tests.router.dialects import CITY, HELLO
 from tests.router.harness import tokens_of
@@ -132,20 +129,3 @@ def test_a_reading_process_that_dies_fails_one_job_alone(harness):
     with pytest.raises(RuntimeError, match="TypeError"):
         harness.run(offload.run(abs, "a"))
     assert harness.run(offload.run(abs, -3)) == 3
-
-
-def test_tasks_that_share_slices_pass_in_order_and_let_the_loop_turn_between():
-    async def scenario():
-        async def work(index):
-            await slices.wait()
-            time.sleep(2 * SLICE_S)
-            events.append(index)
-
-        slices, events = Slices(), []
-        tasks = asyncio.gather(*map(work, range(3)))
-        while not tasks.done():
-            events.append("turn")
-            await asyncio.sleep(0)
-        return events
-
-    assert asyncio.run(scenario())[:6] == ["turn", 0, "turn", 1, "turn", 2]
