@@ -13,7 +13,7 @@ from shoal_shard.settings import OPTIONS, EngineSettings, Option
 from shoal_shard.tuning.timing import Deadline
 
 Part = Literal["tiles", Option, "flashinfer"]
-_TILE_TOKENS = 1, 8, 32, 256, 4096
+_TILE_TOKENS = 1, 8, 32, 256, 4096  # one of each class
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,7 @@ class Effort:
     time_limit: Annotated[
         float | None, "Seconds after which no further measurement begins. Tiles get half, if other parts follow."
     ] = None
-    tile_tokens: Annotated[tuple[int, ...], "The token counts that tiles are timed at, one for each class."] = (
-        _TILE_TOKENS
-    )
+    tile_tokens: Annotated[tuple[int, ...], "The token counts to time tiles at. Default: 1 8 32 256 4096."] = ()
 
     def __post_init__(self) -> None:
         if self.time_limit is not None and not self.time_limit > 0:
@@ -62,7 +60,9 @@ def _tune(settings: EngineSettings, effort: Effort, deadline: Deadline) -> int:
     with torch.inference_mode():
         tuner = Tuner(settings, _show)
         if "tiles" in parts:
-            tuner.tune_tiles(effort.tile_tokens, deadline.halfway() if {*parts} - {"tiles"} else deadline)
+            tuner.tune_tiles(
+                effort.tile_tokens or _TILE_TOKENS, deadline.halfway() if {*parts} - {"tiles"} else deadline
+            )
         tuner.tune_options([option for option in OPTIONS if option in parts], deadline)
         if "flashinfer" in parts:
             tuner.tune_flashinfer(deadline)

@@ -55,10 +55,16 @@ def test_a_mistake_is_refused_in_one_line(toy, capsys, flags, status, cause):
 
 
 @pytest.mark.gpu
-def test_a_file_that_is_no_table_is_never_overwritten(toy, capsys):
+def test_no_file_is_overwritten_but_a_stale_table_of_the_same_launch(toy, capsys):
     config = (toy / "config.json").read_text()
     assert shoal("tune", toy, "--tuning-table", toy / "config.json") == 1
     assert "was not written by `shoal tune`" in capsys.readouterr().err and (toy / "config.json").read_text() == config
+
+    flags = "--time-limit", 1e-9, "--tuning-table", (table := toy / "table.json")
+    assert shoal("tune", toy, *flags) == 0
+    assert shoal("tune", toy, *flags, "--tp", 2) == 1 and "with the flags '--tp 1" in capsys.readouterr().err
+    table.write_text(table.read_text().replace("Triton ", "Triton 0"))
+    assert shoal("tune", toy, *flags) == 0 and "so it is made anew" in capsys.readouterr().out
 
 
 @pytest.mark.gpu(capability=80)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 import torch
 from torch import Tensor
@@ -59,7 +59,7 @@ class Lengths:
 
 
 def steps(context_length: int, widths: Sequence[int], trees: bool) -> Iterator[Lengths]:
-    """A lone decode for each width of the merge, a mixed step, and decodes of `widths` queries."""
+    """A lone decode for each width of the merge, a mixed step, and decodes of `widths` queries, as chains too."""
 
     def cut(*keys: int) -> tuple[int, ...]:
         return tuple(min(each, context_length) for each in keys)
@@ -68,8 +68,8 @@ def steps(context_length: int, widths: Sequence[int], trees: bool) -> Iterator[L
         yield Lengths((keys,), bound=bound)
     # The first chunk spans tiles of rows. Latent attention expands it, and absorbs the second.
     yield Lengths(cut(1, 37), chunks=tuple(zip(cut(130, 5), cut(130, 200), strict=True)))
-    for width in widths:
-        yield Lengths(tuple(max(keys, width) for keys in cut(width + 2, 150)), width, tree=trees)
+    for width, tree in product(widths, (False, True) if trees else (False,)):
+        yield Lengths(tuple(max(keys, width) for keys in cut(width + 2, 150)), width, tree)
 
 
 def rope_trial(layer: Layer, cos_sin: Tensor, normed: bool) -> Trial:

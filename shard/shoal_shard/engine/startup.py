@@ -153,6 +153,7 @@ class Engine:
         target = build_model(config, parts)
         draft_model = draft.build(parts, target) if draft else None
         models = [target, draft_model] if draft_model else [target]
+        self.proof = Proof(flags, models, parts, capacity, world, cached=not tryout)
         compiling = (
             in_thread(partial(compile_attention, models, parts, capacity)),
             in_thread(partial(compile_sampling, parts, capacity, config.vocab_size)),
@@ -162,7 +163,6 @@ class Engine:
             for work in compiling:
                 await_writer(work, flashinfer_folder(), reporter)
 
-        self.proof = Proof(flags, models, parts, capacity, world, cached=not tryout)
         if self.proof.due:
             reporter.enter("proving")
             await_compiling()

@@ -72,8 +72,6 @@ class RankSizer:
         # Blocks that one stage frees do not always suit the next.
         slack_bytes = activation_bytes // 2
         if self._on_gpu:
-            # The proof runs before any step, in the room that steps will have. Very small ones have too little.
-            slack_bytes = max(slack_bytes, proof_bytes(self._samples, self._parts, capacity) - activation_bytes)
             workspace_bytes += _LIBRARY_BYTES
             slack_bytes += self._rounding_bytes + _OPEN_SEGMENTS_BYTES
         buffer_bytes = 4 * (table_entries + capacity.draws * (self._config.vocab_size + 5))
@@ -82,11 +80,16 @@ class RankSizer:
             buffer_bytes += sum(each.nbytes for each in static_buffers(*sizes, self._parts.dtype, self._parts.device))
         if capacity.drafts:
             buffer_bytes += self._hidden_bytes(capacity.step_tokens + rows + 1) + _tree_bytes(capacity, rows)
+        graph_bytes = self._graph_bytes(capacity) if self._on_gpu and capacity.buckets else 0
+        if self._on_gpu:
+            # The proof borrows the room of what is made after it. Only a launch with very small steps has too little.
+            room_bytes = buffer_bytes + graph_bytes + activation_bytes
+            slack_bytes += max(0, proof_bytes(self._samples, self._parts, capacity) - room_bytes)
         return Footprint(
             weight_bytes=self._weight_bytes[0],
             draft_weight_bytes=sum(self._weight_bytes[1:]),
             buffer_bytes=buffer_bytes + capacity.page_size * kv_token_bytes,
-            graph_bytes=self._graph_bytes(capacity) if self._on_gpu and capacity.buckets else 0,
+            graph_bytes=graph_bytes,
             activation_bytes=activation_bytes,
             workspace_bytes=workspace_bytes,
             slack_bytes=slack_bytes,

@@ -44,7 +44,8 @@ def _fewer_requests(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
 def _fewer_graphs(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
     if buckets := plan.capacity.token_buckets:  # Then --disable-cuda-graph would contradict a flag that is set.
         sizes = _halves(buckets[-1] * settings.pod_shards, 16)
-        return [{"piecewise_cuda_graph_max_tokens": tokens} for tokens in sizes]
+        # A tuning table may have turned them on, and the limit is refused without the flag.
+        return [{"piecewise_cuda_graph_max_tokens": tokens, "enable_piecewise_cuda_graph": True} for tokens in sizes]
     return [{"disable_cuda_graph": True}] if plan.ranks[0].need.graph_bytes else []
 
 

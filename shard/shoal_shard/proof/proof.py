@@ -41,6 +41,8 @@ class Proof:
         self._file = PassFile(self._conditions(models, capacity)) if cached else None
         due = bool(self._trials or self._replays) and not (self._file and self._file.holds())
         self.due = [1] in world.exchange([int(due)])
+        if not self.due and (self._trials or self._replays) and world.rank == settings.local_ranks[0]:
+            log.info("An earlier start has proven these kernels on this hardware.")
         self.results: list[Result] = []
         self._spent_s = 0.0
 

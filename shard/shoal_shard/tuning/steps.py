@@ -25,6 +25,7 @@ def shrunk(settings: EngineSettings, max_context: int) -> EngineSettings:
         settings,
         context_length=min(settings.context_length or max_context, max_context, _CONTEXT),
         max_running_requests=min(settings.shard_requests(0) or _REQUESTS[-1], _REQUESTS[-1]) * shards,
+        max_total_tokens=2 * _CONTEXT + _REQUESTS[-1] * 2 * settings.page_size,
         cuda_graph_bs=_REQUESTS,
         cuda_graph_max_bs=None,
         chunked_prefill_size=settings.chunked_prefill_size or _CONTEXT * shards,

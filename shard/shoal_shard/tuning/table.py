@@ -85,7 +85,7 @@ def decode(text: str | bytes, subject: Subject) -> Tuning:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UnusableTable(f"is not JSON ({error})") from None
-    if not _is_table(fields):
+    if not isinstance(fields, dict) or not {"version", "subject"} <= fields.keys():
         raise UnusableTable("was not written by `shoal tune`")
     if fields["version"] != VERSION:
         raise UnusableTable(f"has the format version {fields['version']!r}, and this Shoal reads version {VERSION}")
@@ -117,16 +117,13 @@ def read_table(path: Path, subject: Subject) -> Tuning:
         raise UnusableTable(f"cannot be read: {error.strerror}") from None
 
 
-def is_table(path: Path) -> bool:
-    """Of any version or subject, or empty. Such a file may be replaced."""
+def is_replaceable(path: Path, subject: Subject) -> bool:
+    """Whether the file is empty, or an earlier table of the same card, model and flags."""
     try:
-        return not (text := path.read_bytes().strip()) or _is_table(json.loads(text))
-    except (OSError, ValueError, RecursionError):
+        text = path.read_bytes()
+        return not text or json.loads(text)["subject"] | {"software": subject.software} == asdict(subject)
+    except (OSError, ValueError, RecursionError, LookupError, TypeError):
         return False
-
-
-def _is_table(fields: object) -> bool:
-    return isinstance(fields, dict) and {"version", "subject"} <= fields.keys()
 
 
 def write_table(path: Path, subject: Subject, tuning: Tuning) -> None:

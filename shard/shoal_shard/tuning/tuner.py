@@ -1,6 +1,7 @@
 """`shoal tune`: measures the first rank's share of a model on one card, with random weights."""
 
 import gc
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -29,7 +30,7 @@ from shoal_shard.settings import EngineSettings, Option
 from shoal_shard.speculation.checkpoint import find_draft
 from shoal_shard.tuning import attention, builds, steps, tiles
 from shoal_shard.tuning.choice import Lacks, can_chain, card_subject, narrow
-from shoal_shard.tuning.table import UNTUNED, Tuning, UnusableTable, is_table, read_table, table_path, write_table
+from shoal_shard.tuning.table import UNTUNED, Tuning, UnusableTable, is_replaceable, read_table, table_path, write_table
 from shoal_shard.tuning.timing import Deadline, Timing, is_worth_keeping
 
 
@@ -137,12 +138,12 @@ class Tuner:
 
     def _earlier_tuning(self) -> Tuning:
         """Parts that this run leaves out keep their earlier results."""
-        if not self.path.exists():
+        if not os.path.exists(self.path):  # noqa: PTH110 (never raises)
             return UNTUNED
         try:
             return read_table(self.path, self._subject)
         except UnusableTable as error:
-            if self._settings.tuning_table and not is_table(self.path):
+            if self._settings.tuning_table and not is_replaceable(self.path, self._subject):
                 raise LaunchError(f"{self.path} {error}. Delete it, or give --tuning-table another file.") from None
             self._show(f"The table {self.path} {error}, so it is made anew.")
             return UNTUNED
