@@ -76,7 +76,8 @@ def test_pieces_are_planned_for_and_fewer_are_offered_where_they_do_not_fit(tmp_
     assert needed.graph_bytes - without.graph_bytes > 1024 * 2 * 3072 * 2  # The MLP's gate and up, at least.
 
     short = planner.plan(pieces, [FreeMemory("gpu", needed.fixed_bytes + 2048 * needed.kv_token_bytes - 1, 0)])
-    assert "--piecewise-cuda-graph-max-tokens 512" in [remedy.flags for remedy in planner.remedies(pieces, short)]
+    fewer = "--piecewise-cuda-graph-max-tokens 512 --enable-piecewise-cuda-graph"
+    assert fewer in [remedy.flags for remedy in planner.remedies(pieces, short)]
 
 
 def start_on_gpu(name):
