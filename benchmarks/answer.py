@@ -42,7 +42,7 @@ def ask(address: str) -> tuple[str, list[int], str]:
         request = json.dumps({"token_ids": PROMPT_IDS, "sampling": sampling})
         command = ["grpcurl", "-plaintext", "-d", request, address, "shoal.v1.InferenceService/Generate"]
         replies = json.loads("[" + subprocess.check_output(command, text=True).replace("}\n{", "},{") + "]")
-        tokens = [token for each in replies for token in each.get("tokenIds", ())]
+        tokens = [token for each in replies for token in each.get("token_ids", ())]
         return "grpcurl", tokens, "".join(each.get("text", "") for each in replies)
     with Client(address) as client:
         replies = list(client.generate(token_ids=PROMPT_IDS, **sampling))

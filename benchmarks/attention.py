@@ -8,9 +8,9 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from triton.testing import do_bench_cudagraph
 
 from benchmarks.table import print_header, print_row
+from benchmarks.timing import replayed_s
 from shoal_kernels.attention import flashinfer, measure
 from shoal_kernels.attention.choice import HEAD_DIMS, Case, cases_to_measure
 from shoal_kernels.attention.gpu import plan_triton
@@ -32,8 +32,7 @@ def kernel_s(planner: measure.Planner, case: Case, shape: AttentionShape, cache:
     batch = measure.make_batch(case, cache)
     queries = measure.make_queries(batch, shape, cache)
     run = partial(planner(case.phase, batch, shape, cache), queries, cache, torch.empty_like(queries))
-    torch.cuda.synchronize()  # The graph is captured on another stream than the plan was made on.
-    return float(do_bench_cudagraph(run, return_mode="median")) / 1e3
+    return replayed_s(run)
 
 
 def main() -> None:

@@ -12,9 +12,9 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from triton.testing import do_bench_cudagraph
 
 from benchmarks.table import print_header, print_row
+from benchmarks.timing import replayed_s
 from shoal_kernels.gpu import GpuKernels
 from shoal_kernels.matrix import Matrix
 from tests.kernels.weights import random_experts, random_matrix, tensors_of
@@ -58,7 +58,7 @@ def expert_turns(tokens: int, count: int, top_k: int, device: torch.device) -> l
 
 
 def report(name: str, tokens: int, runs: list[Callable[[], Tensor]], read_bytes: float, flops: int) -> None:
-    time_s = float(do_bench_cudagraph(lambda: [run() for run in runs], return_mode="median")) / 1e3 / len(runs)
+    time_s = replayed_s(lambda: [run() for run in runs]) / len(runs)
     rates = f"{read_bytes / time_s / 1e12:.2f}", f"{flops / time_s / 1e12:.1f}"
     print_row(name, str(tokens), f"{time_s * 1e6:.1f}", *rates)
 

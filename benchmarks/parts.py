@@ -18,8 +18,7 @@ TESTS = {"tests": ("-m", "gpu and not simulated_gpu", "--ignore", "tests/kernels
 HOST_SCRIPTS = ("host", "launches", "router")  # These need no card.
 SCRIPTS = {name: f"benchmarks.{name}" for name in ("answer", "attention", "matmul", "nextn", "startup", *HOST_SCRIPTS)}
 SCRIPTS["compile"] = "benchmarks.torch_compile"
-# The kernels of models that no one card holds are checked at one rank's shapes.
-DOCTORED = {"deepseek-r1": 16, "mixtral-8x7b": 8}
+DOCTORED = "deepseek-r1", "mixtral-8x7b"  # No one card holds these, so their kernels are checked on their first layers.
 TUNED = GPU_MODELS[:2]
 
 # The most telling come first: whether it serves at all, the figures that have targets, and then whether all is right.
@@ -48,6 +47,6 @@ class Sizes:
 
 GPU_SIZES = Sizes(1, "qwen3-8b", (1, 4, 16, 32, 64, 128, 256), 512, 256, part_minutes=20)
 CPU_SIZES = Sizes(0.25, CPU_MODEL, (1, 2, 4, 8, 16), 32, 64, part_minutes=60)
-REHEARSAL_SIZES = Sizes(0.02, "qwen3-0.6b", (1, 2), 8, 8, part_minutes=10, tuning_s=10)
+REHEARSAL_SIZES = Sizes(0.02, "qwen3-0.6b", (1, 2), 8, 8, part_minutes=10, tuning_s=30)
 REHEARSAL_FLAGS = ("--max-running-requests", "4", "--chunked-prefill-size", "32", "--context-length", "128")
 REHEARSED_TESTS = 4  # of each part's, since `make test` runs them all on the same simulated card

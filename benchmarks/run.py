@@ -34,7 +34,7 @@ from benchmarks.parts import (
 )
 from benchmarks.servers import PartFailed, bench, run_script, serving
 from benchmarks.table import UNFINISHED, Point, Report, markdown, tables_in
-from tests.support.checkpoints import CONFIGS, write_toy_config
+from tests.support.checkpoints import CONFIGS, write_config, write_toy_config
 
 _CODE = "protos", "router", "shard", "kernels", "cli"
 
@@ -76,8 +76,9 @@ class Run:
                 if (report := Report.from_json(saved.read_text())).setup == setup:
                     return report
             print(f"{saved} is of other code, hardware or options, so this run starts afresh.")
-        for ledger in self._options.out.glob("*.ledger"):
-            ledger.unlink()
+        for pattern in "*.ledger", "*.tuning.json":
+            for stale in self._options.out.glob(pattern):
+                stale.unlink()
         return None
 
     def measure(self, parts: Sequence[str], end_s: float) -> None:
@@ -125,7 +126,7 @@ class Run:
         elif name in SCRIPTS:
             self._scripts(name, [SCRIPTS[name]])
         elif name == "doctor":
-            self._scripts(name, *(self._doctor(model, 2 if options.rehearse else tp) for model, tp in DOCTORED.items()))
+            self._scripts(name, *map(self._doctor, DOCTORED))
         elif name == "tune":
             self._scripts(name, *map(self._tune, TUNED))
         elif name == "curve":
@@ -142,8 +143,10 @@ class Run:
             if status:
                 raise PartFailed(f"`python -m {' '.join(command)}` exited with status {status}")
 
-    def _doctor(self, model: str, tp: int) -> list[str]:
-        return ["shoal_cli", "doctor", "--kernels", "--tp", str(tp), *self._checkpoint(model)[2]]
+    def _doctor(self, model: str) -> list[str]:
+        _, folder, flags = self._checkpoint(model)
+        shallow = write_config(self._scratch / f"shallow-{model}", folder, num_hidden_layers=4)
+        return ["shoal_cli", "doctor", "--kernels", *flags, "--model-path", str(shallow)]
 
     def _tune(self, model: str) -> list[str]:
         effort = ["--time-limit", str(self._sizes.tuning_s), *["--tile-tokens", "2"] * self._options.rehearse]

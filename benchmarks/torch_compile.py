@@ -12,6 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from benchmarks.timing import replayed_s
 from shoal_kernels.interface import Kernels
 from shoal_kernels.plain import PlainKernels
 from shoal_shard.backend import select_kernels
@@ -40,9 +41,7 @@ def stack(
 def median_s(work: Callable[[], None], device: torch.device) -> float:
     work()
     if device.type == "cuda":
-        from triton.testing import do_bench_cudagraph
-
-        return do_bench_cudagraph(work, return_mode="median") / 1e3
+        return replayed_s(work)
     times_s = []
     for _ in range(30):
         start = time.perf_counter()

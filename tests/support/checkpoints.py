@@ -24,8 +24,8 @@ def write_toy(folder, base="qwen3-0.6b", **changes):
 
 _TOY = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 2}
 _TOY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 64, "max_position_embeddings": 512}
-_TOY |= {"num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2}
-_TOY |= {"vocab_size": 512, "bos_token_id": 0, "eos_token_id": 1}
+_TOY |= {"num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+_TOY |= {"vocab_size": 512, "bos_token_id": 0, "eos_token_id": 1, "first_k_dense_replace": 1}
 
 
 def write_toy_config(folder, base, **changes):

@@ -16,16 +16,16 @@ def requests():
     return [request(random_prompt(5 + 20 * index), 18 - 3 * index, logprobs=True) for index in range(5)]
 
 
-def assert_replayed_as_eager(folder, **settings):
-    """And both as the CPU's plain kernels. Returns the replayed answers."""
+def assert_replayed_as_eager(folder, tuned=(), **settings):
+    """And as the CPU's plain kernels, which do without the `tuned` flags. Returns the replayed answers."""
 
     def answers(device="cuda", **more):
         return LocalShard(folder, device, dtype="float32", **SMALL, **settings, **more).run(*requests())
 
-    found = answers()
-    plain = answers("cpu", plain_kernels=True)
+    tuned = dict.fromkeys(tuned, True)
+    found, plain = answers(**tuned), answers("cpu", plain_kernels=True)
     assert [(each.tokens, each.accepted) for each in found] == [(each.tokens, each.accepted) for each in plain]
-    for replayed, eager in zip(found, answers(disable_cuda_graph=True), strict=True):
+    for replayed, eager in zip(found, answers(disable_cuda_graph=True, **tuned), strict=True):
         assert (replayed.tokens, replayed.accepted) == (eager.tokens, eager.accepted)
         want = [score.logprob for score in eager.scores]
         assert [score.logprob for score in replayed.scores] == pytest.approx(want, abs=1e-3)
@@ -42,12 +42,12 @@ def test_replayed_graphs_give_the_eager_tokens(small_model, family):
 def test_fusing_and_chaining_leave_the_tokens_as_they_are(small_model, family, flag):
     if flag == "enable_dependent_launch" and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs sm_90 or later")
-    assert_replayed_as_eager(small_model(family), **{flag: True})
+    assert_replayed_as_eager(small_model(family), [flag])
 
 
 def test_a_tree_is_drafted_and_accepted_the_same_when_fused_and_chained(drafted):
-    flags = {"enable_fused_projections": True, "enable_dependent_launch": torch.cuda.get_device_capability() >= (9, 0)}
-    answers = assert_replayed_as_eager(drafted.target, **drafted.flags("NEXTN", tree=True), **flags)
+    tuned = ["enable_fused_projections", *["enable_dependent_launch"] * (torch.cuda.get_device_capability() >= (9, 0))]
+    answers = assert_replayed_as_eager(drafted.target, tuned, **drafted.flags("NEXTN", tree=True))
     assert any(any(answer.accepted) for answer in answers)
 
 

@@ -42,6 +42,8 @@ class Calls(TorchFunctionMode):
             return _pinned(arguments[0].clone())
         if home and name in ("get_device", "record_stream"):
             return home.name.index if name == "get_device" else None
+        if home and name == "__deepcopy__":  # Torch would copy the storage, which it takes for the CPU's.
+            return arguments[0].clone()
         if home and name in ("numpy", "__array__"):
             raise TypeError(f"can't convert {home.name} device type tensor to numpy. Use Tensor.cpu() first.")
         if home and name in ("tolist", "__repr__"):
