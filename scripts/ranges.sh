@@ -18,6 +18,8 @@ if [[ $end == lowest ]]; then
     uv pip compile --quiet pyproject.toml --extra gpu --resolution lowest-direct >"$venv/pins.txt"
 fi
 pip install --quiet --no-compile --upgrade --upgrade-strategy eager --constraint "$venv/pins.txt" --editable ".[dev,gpu]"
+# Torch's CUDA build pins Triton, but beside its CPU build an install takes the newest.
+if [[ $end == highest ]]; then pip install --quiet --no-compile --upgrade --no-deps triton; fi
 pip list --format freeze --exclude-editable
 if (($# == 0)); then set -- -n 2 --dist loadfile; fi
 exec pytest "$@"
