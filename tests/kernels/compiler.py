@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def run_compiler(module, *arguments, optimized=True):
-    settings = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    settings = {"TRITON_DISABLE_LINE_INFO": "1"}
     result = subprocess.run(
         [sys.executable, "-m", f"tests.kernels.{module}", *map(str, arguments)],
         env=os.environ | settings | ({} if optimized else {"DISABLE_PTXAS_OPT": "1"}),

@@ -1,6 +1,6 @@
 """Runs the GPU kernels' own launch code on tensors without contents, and compiles whatever it launches.
 
-Triton reads TRITON_INTERPRET when it is imported, so this runs in a process of its own and prints its findings as JSON.
+This runs in a process of its own, and prints its findings as JSON.
 To cover a new operation, call it from one of `BUILDS`. After its name, `:brief` builds only a few of its variants, and
 `:fused` turns on fused projections and, where the card has it, dependent launch.
 """

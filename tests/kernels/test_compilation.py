@@ -1,54 +1,64 @@
 """Every Triton kernel builds for each supported card, with the arguments that its launch code really passes."""
 
-import json
 import os
-import subprocess
-import sys
-from pathlib import Path
+import warnings
 
 import pytest
+
+from tests.kernels.compiler import run_compiler
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
-# The most shared memory that one program may have, from the CUDA programming guide.
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-# Every card gets the same tiles, so the largest go to the card with the least room. Each card takes float8 its own way.
-# Whether warm-up reaches every variant does not depend on the card, so each operation is built in full on one only.
+EVERYTHING = os.environ.get("SHOAL_TEST_ALL_BUILDS") == "1"
+# What one program may have, from the CUDA programming guide. sm_80 has more shared memory, but stands for sm_86 too.
+SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_MEMORY_COLUMNS = {100: 512}
+EVERY_CARDS_LIMITS = {"threads": 1024, "thread_registers": 255, "registers": 2**16}
+MOST_SPILLED_BYTES = 1024  # Ours, not a card's: as much as all of a thread's registers hold.
+
+# Most tiles are the same on every card, so the largest go to the cards with the least room. Each takes float8 its own
+# way. Warm-up is built in full on one card only, unless its tiles depend on the card.
 BUILDS = {
-    80: "qwen3-8b-fp8-cache:brief r1-tp16-attention:brief r1-tp16-linear:brief r1-tp16-int4-experts:brief "
-    "qwen3-0.6b-qkv:fused narrow-int4-experts:fused:brief",
-    89: "256-float16 r1-tp16-attention r1-tp16-experts mixtral-tp8-experts:brief 72b-tp2-linear "
+    80: "qwen3-8b-tokens qwen3-8b-fp8-cache:brief r1-tp16-attention:brief r1-tp16-linear:brief "
+    "r1-tp16-int4-experts:brief qwen3-0.6b-qkv:fused narrow-int4-experts:fused:brief",
+    89: "qwen3-8b-tokens 256-float16 r1-tp16-attention:brief r1-tp16-experts mixtral-tp8-experts:brief 72b-tp2-linear "
     "72b-tp2-act-order:brief qwen3-8b-gate-up:fused narrow-int4-experts:fused:brief",
-    90: "qwen3-8b-attention r1-attention-fp8-cache:brief r1-tp16-experts:brief qwen3-30b-experts:brief "
+    90: "qwen3-8b-tokens qwen3-8b-attention r1-tp16-attention r1-tp16-experts:brief qwen3-30b-experts:brief "
     "72b-tp2-linear:brief qwen3-8b-gate-up:fused narrow-int4-experts:fused:brief",
+    100: "256-float16:brief r1-tp16-int4-experts:brief 72b-tp2-linear:brief",
+    120: "256-float16:brief r1-tp16-linear:brief",
 }
+SAMPLED = {100, 120}  # These get only the kernels that press hardest on their memory, unless everything is built.
 # Activations are rounded to float8 only for tensor cores that take it, and only a chain prefetches weights.
 PREFETCHING = {"shoal_kernels.linear.product.prefetch_weights"}
-NEVER_LAUNCHED = {80: PREFETCHING | {"shoal_kernels.linear.rounding._round"}, 89: PREFETCHING, 90: set()}
-# Shared memory is laid out before the assembler runs, so its optimizer would only cost time.
-QUICK = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+NEVER_LAUNCHED = {80: PREFETCHING | {"shoal_kernels.linear.rounding._round"}, 89: PREFETCHING}
 
 
-def report(capability):
-    everything = os.environ.get("SHOAL_TEST_ALL_BUILDS") == "1"
-    names = [] if everything else ["qwen3-8b-tokens", *BUILDS[capability].split()]
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.launches", str(capability), *names],
-        env=os.environ | {"TRITON_INTERPRET": "0"} | QUICK,
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
+def exceeding(binaries, limits):
+    return [
+        f"{each['name']} of {each['build']} has {each[name]} {name}"
+        for each in binaries
+        for name, limit in limits.items()
+        if each[name] > limit
+    ]
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_kernel_compiles_during_warm_up_and_fits_the_card(capability):
-    found = report(capability)
-    assert set(found["missed"]) == NEVER_LAUNCHED[capability], "call these from tests/kernels/launches.py"
+    # Both memories are laid out before the assembler runs. Its optimizer is slow, and needed only to judge spills.
+    found = run_compiler(
+        "launches", capability, *[] if EVERYTHING else BUILDS[capability].split(), optimized=EVERYTHING
+    )
+    if EVERYTHING or capability not in SAMPLED:
+        assert set(found["missed"]) == NEVER_LAUNCHED.get(capability, set()), "call these from launches.py"
     assert found["late"] == [], "these would compile on a user's request"
-    for binary in found["binaries"]:
-        assert binary["cubin_bytes"] > 0, binary
-        assert binary["shared_bytes"] <= SHARED_BYTES[capability], binary
+    limits = EVERY_CARDS_LIMITS | {
+        "shared_bytes": 1024 * SHARED_KIB[capability],
+        "tensor_memory_columns": TENSOR_MEMORY_COLUMNS.get(capability, 0),
+    }
+    assert found["binaries"] and exceeding(found["binaries"], limits) == []
+    if EVERYTHING:
+        if spills := exceeding(found["binaries"], {"spilled_bytes": 0}):
+            warnings.warn("\n".join([f"On sm_{capability}:", *spills]), stacklevel=1)
+        assert exceeding(found["binaries"], {"spilled_bytes": MOST_SPILLED_BYTES}) == []

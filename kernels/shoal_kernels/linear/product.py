@@ -104,7 +104,7 @@ def multiply(
         if zeros is not None:
             if input_groups is None:
                 scale, zero = load_runs(scales, zeros, held, step, OUTPUTS, RUN, RUNS, DEPTH)
-            quarters = ()
+            quarters = ()  # type: tuple[Any, ...]
             for nibble in tl.static_range(4):
                 if input_groups is not None:
                     order = input_groups + expert * INPUTS + 4 * places + nibble
