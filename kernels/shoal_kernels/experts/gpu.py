@@ -46,9 +46,10 @@ def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, til
         out = x.new_empty(pairs, matrix.shape[1])
         _project[(row_tiles * ceil_div(matrix.shape[1], tile.outputs),)](
             *activations(source, matrix, tokens, chained), matrix_tensors(matrix),
-            None if up is None else matrix_tensors(up), out, ids, queues, counts, tokens, experts.first, held, top_k,
-            next_power_of_two(held), next_power_of_two(top_k), **size_arguments(matrix, tile), launch_pdl=chained,
-            maxnreg=most_registers(matrix, tile) if up is None else None,
+            None if up is None else matrix_tensors(up), out, ids, queues, counts, tokens, experts.first,
+            up is not None, held, top_k, next_power_of_two(held), next_power_of_two(top_k),
+            **size_arguments(matrix, tile), maxnreg=most_registers(matrix, tile) if up is None else None,
+            launch_pdl=chained,
         )  # fmt: skip
         return out
 
@@ -85,13 +86,13 @@ def _queue_pairs(ids, queues, counts, tokens, pairs, first, BLOCK: tl.constexpr,
 
 @kernel("x", "matrix", "up", "out")
 def _project(
-    x, x_scales, matrix, up, out, ids, queues, counts, tokens, first,
+    x, x_scales, matrix, up, out, ids, queues, counts, tokens, first, GATED: tl.constexpr,
     HELD: tl.constexpr, TOP_K: tl.constexpr, BLOCK_HELD: tl.constexpr, BLOCK_K: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
-    """With `up`, `matrix` is the gate, `x` has a row for each token, and SwiGLU is applied. Otherwise its rows are
-    pairs."""
+    """If GATED, `matrix` is the gate, `x` has a row for each token, and SwiGLU is applied. Otherwise its rows are
+    pairs, and `up` is None. Triton 3.6 cannot ask that of a tuple that holds a None."""
     STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
     follow(launch_pdl)  # Which weights it needs depends on the kernel before.
     tile, outputs = place_tile(OUTPUTS, COLUMNS)
@@ -103,11 +104,11 @@ def _project(
         return
 
     live, pairs, expert = pairs >= 0, pairs.to(tl.int64), expert.to(tl.int64)
-    rows = pairs if up is None else pairs // TOP_K
+    rows = pairs // TOP_K if GATED else pairs
     total = multiply(
         x, x_scales, rows, live, matrix, expert, outputs, 0, STEPS, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH, STAGES
     )
-    if up is not None:
+    if GATED:
         gate = (total * tl.sigmoid(total)).to(out.dtype.element_ty)  # Rounded, it takes half the registers.
         total = gate * multiply(
             x, x_scales, rows, live, up, expert, outputs, 0, STEPS, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH, STAGES
