@@ -2,6 +2,8 @@
 
 import gc
 import logging
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -147,32 +149,27 @@ class Engine:
             eos_token_ids=end_token_ids(folder, config),
         )
 
-        if on_gpu and settings.attention_backend == "flashinfer" and world.rank == settings.local_ranks[0]:
-            log.info("Building FlashInfer's modules, which takes minutes unless they are on disk.")
         parts = replace(meta, device=device, context_length=capacity.row_length)
         target = build_model(config, parts)
         draft_model = draft.build(parts, target) if draft else None
         models = [target, draft_model] if draft_model else [target]
         self.proof = Proof(flags, models, parts, capacity, world, cached=not tryout)
+        if on_gpu and settings.attention_backend == "flashinfer" and world.rank == settings.local_ranks[0]:
+            log.info("Building FlashInfer's modules, which takes minutes unless they are on disk.")
         compiling = (
             in_thread(partial(compile_attention, models, parts, capacity)),
             in_thread(partial(compile_sampling, parts, capacity, config.vocab_size)),
         )
-
-        def await_compiling() -> None:
-            for work in compiling:
-                await_writer(work, flashinfer_folder(), reporter)
-
         if self.proof.due:
             reporter.enter("proving")
-            await_compiling()
+            _await_all(compiling, reporter)
             self.proof.check_kernels(reporter.tick)
 
         reporter.enter("loading")
         fill_weights(models, folders, reporter)
 
         reporter.enter("warm-up")
-        await_compiling()
+        _await_all(compiling, reporter)
         torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
         stages = _assemble(target, draft_model, config, parts, plan)
         self.runner = Runner(stages, capacity, world.rank // settings.shard_ranks, settings.pod_shards)
@@ -199,6 +196,11 @@ class Engine:
         return Leader(
             inbox, scheduler, self.runner, peers, exchange, self.late_compilations, trace or StepTrace(), overlap
         )
+
+
+def _await_all(compiling: Sequence[Future[None]], reporter: Reporter) -> None:
+    for work in compiling:
+        await_writer(work, flashinfer_folder(), reporter)
 
 
 def _fetch(settings: EngineSettings, folder: Path, draft: DraftCheckpoint | None, reporter: Reporter) -> list[Path]:

@@ -1,10 +1,18 @@
 """What the trials found, and what a user is told of it. It imports no torch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal_shard.errors import LaunchError
 from shoal_shard.settings import EngineSettings
+
+# For what --plain-ops does not name.
+_OTHER_FLAGS = {
+    "flashinfer": "--attention-backend triton",
+    "graphs": "--disable-cuda-graph",
+    "pieces": "--disable-piecewise-cuda-graph",
+}
 
 
 @dataclass(frozen=True)
@@ -24,8 +32,12 @@ class Result:
     @property
     def fault(self) -> str:
         twin = "an eager step" if self.op in ("graphs", "pieces") else "its plain twin"
-        off = f"It differs from {twin} by {self.error:.2%}, where rounding explains {self.tolerance:.1%}"
-        fault = f"It raised {self.raised}" if self.raised else off
+        if self.raised:
+            fault = f"It raised {self.raised}"
+        elif math.isinf(self.error):
+            fault = f"It gives NaN or infinity, or another shape or type than {twin}"
+        else:
+            fault = f"It differs from {twin} by {self.error:.2%}, where rounding explains {self.tolerance:.1%}"
         return f"{fault}. Shape: {self.shape}; {self.dtype}; {self.where}."
 
 
@@ -48,14 +60,10 @@ def worst_by_op(results: Sequence[Result]) -> list[Result]:
 
 def remedy(settings: EngineSettings, ops: Sequence[str]) -> str:
     """The flags that replace these operations and no others, and any that were given and would contradict them."""
-    flags = {"flashinfer": "--attention-backend triton", "graphs": "--disable-cuda-graph"}
-    flags |= {"pieces": "--disable-piecewise-cuda-graph"}
-    if "attention" in ops:
-        del flags["flashinfer"]
-        ops = [op for op in ops if op != "flashinfer"]
-    plain = [op for op in ops if op not in flags]
+    plain = [op for op in ops if op not in _OTHER_FLAGS]
     added = [f"--plain-ops {' '.join([*settings.plain_ops, *plain])}"] * bool(plain)
-    added += [flag for op, flag in flags.items() if op in ops]
+    # Plain attention does away with FlashInfer too.
+    added += [_OTHER_FLAGS[op] for op in ops if op not in plain and not (op == "flashinfer" and "attention" in plain)]
     dropped = []
     if settings.attention_backend and {"attention", "flashinfer"} & {*ops}:
         dropped.append(f"--attention-backend {settings.attention_backend}")

@@ -21,7 +21,8 @@ from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.nextn import NextN
 
 Models = Sequence[CausalLM | NextN]
-Role = Literal["alone", "normed", "gated", "head"]  # The middle two follow a norm, and the second precedes SwiGLU too.
+# A "normed" product follows a norm, and a "gated" one stands between a norm and SwiGLU.
+Role = Literal["alone", "normed", "gated", "head"]
 
 _HEAD_TOKENS = 20  # A head is never packed, and no variant for plain weights starts above this.
 
@@ -44,12 +45,10 @@ class Samples:
         decoder_layers = [layer for model in models for layer in model.decoder.layers]
         sites = [site for layer in decoder_layers for site in _sites_of(layer)]
         for model in models:
-            ends = (
-                _sites(model.merge)
-                if isinstance(model, NextN)
-                else [Site(model.head, model.head.weight, False, "head")]
-            )
-            sites += ends
+            if isinstance(model, NextN):
+                sites += _sites(model.merge)
+            else:
+                sites.append(Site(model.head, model.head.weight, False, "head"))
         self.sites = [*{(matrix_name(each.matrix), each.biased, each.role): each for each in sites}.values()]
         mixtures = [
             each.mlp for each in decoder_layers if isinstance(each.mlp, MixtureOfExperts) and each.mlp.inner.size

@@ -88,6 +88,12 @@ def test_a_kernel_that_raises_is_named_with_its_whole_error(toy, monkeypatch):
         proves(toy)
 
 
+def test_a_kernel_that_gives_nan_is_said_to(toy, monkeypatch):
+    monkeypatch.setattr(CpuKernels, "rms_norm", lambda _, x, *__: x * torch.nan)
+    with pytest.raises(ProofError, match="norm: It gives NaN"):
+        proves(toy)
+
+
 def test_a_peers_mismatch_stops_a_rank_whose_own_kernels_are_right(toy, proofs, monkeypatch):
     theirs = json.dumps([astuple(Result("linear", "3 tokens", "float32", "rank 1 on cuda:1 (H100)", 0.5, 0.002))])
     own = World.exchange_text
