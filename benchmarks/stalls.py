@@ -95,7 +95,7 @@ def cases() -> Iterator[Case]:
         Case("n 128, 64 stop strings", CHAT, lambda: chat(n=128, stop=stops, max_tokens=256)),
         Case("echo of 2,000 tokens, 20 logprobs, n 4", COMPLETIONS, lambda: scored | {"prompt": ids(2000), "n": 4}),
         Case("echo of a full context, 20 logprobs", COMPLETIONS, lambda: scored | {"prompt": ids(full)}),
-        Case("the same as text, streamed", COMPLETIONS, lambda: scored | {"prompt": "~" * full, "stream": True}),
+        Case("the same as text, streamed", COMPLETIONS, lambda: scored | {"prompt": "1" * full, "stream": True}),
         Case("8,192 new tokens, 20 logprobs", CHAT, lambda: chat(**long_output)),
         Case("the same, streamed", CHAT, lambda: chat(**long_output, stream=True)),
         Case(

@@ -1,5 +1,6 @@
 """The HTTP routes, server-sent events, and failures as OpenAI's error bodies."""
 
+import asyncio
 import logging
 import time
 from collections import defaultdict
@@ -122,7 +123,10 @@ class _Routes:
             async with self._router.generate(asked, request_id) as responses:
                 await reply.get_ready()
                 if not wanted.stream:
-                    return await _send_whole(request, answer, reply.whole(await _merge(responses)))
+                    choices = await _merge(responses)
+                    if wanted.echo:
+                        await asyncio.sleep(0)  # A long prompt takes a while to merge, and again to decode.
+                    return await _send_whole(request, answer, reply.whole(choices))
                 await _stream(request, answer, reply, responses)
         except InvalidRequest as error:
             raise error.at(wanted.spelling(error.field)) from None

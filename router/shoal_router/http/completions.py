@@ -13,6 +13,8 @@ from shoal_router.model import ServedModel
 from shoal_router.text.detokenizer import Detokenizer
 from shoal_router.text.tokenizer import Pieces, Tokenizer
 
+_JOIN_TOKENS = 1024  # A join of bytes takes scratch memory for each, which is slow to get in bulk.
+
 
 class _Offsets:
     """Where each token starts in a choice's text. The tokens of one character all start at that character."""
@@ -73,7 +75,8 @@ class CompletionReply(OpenAiReply):
             return "", repeat(0, len(token_ids))
         if self._wanted.echoed_texts:
             return self._wanted.echoed_texts[prompt], self._text_starts[prompt] if self._wanted.logprobs else ()
-        text = Detokenizer(tokenizer, pieces=tokenizer.pieces).add(*token_ids)
+        decode = Detokenizer(tokenizer, pieces=tokenizer.pieces).add
+        text = "".join(decode(*token_ids[at : at + _JOIN_TOKENS]) for at in range(0, len(token_ids), _JOIN_TOKENS))
         return text, map(_Offsets(tokenizer, tokenizer.pieces).add, token_ids)
 
     def _name(self, token_id: int) -> str:
