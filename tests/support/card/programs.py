@@ -78,6 +78,7 @@ class Kernel:
 
 _ENDINGS = {"scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return", "tt.return", "cf.cond_br", "cf.br"}
 _IDLE = {"ttg.barrier", "gpu.barrier", "llvm.intr.assume"}  # A program's threads are never apart here.
+_IDLE |= {"tt.grid_dependency_launch_dependents"}
 
 
 def _steps(block):
@@ -258,7 +259,18 @@ def _inline_ptx(operation):
     return run
 
 
+def _wait(_):
+    """Before Triton 3.9, this is inline PTX."""
+
+    def run(programs):
+        programs.launch.wait(programs.ids)
+        return []
+
+    return run
+
+
 _BUILDERS = {
+    "tt.grid_dependency_wait": _wait,
     "tt.get_program_id": _program_place,
     "tt.get_num_programs": _program_place,
     "scf.if": _if,
