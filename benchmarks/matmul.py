@@ -6,9 +6,7 @@ weights that none is still in the card's cache when its turn comes again.
 
 import argparse
 from collections.abc import Callable
-from copy import deepcopy
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,12 +14,11 @@ from torch import Tensor
 from benchmarks.table import print_header, print_row
 from benchmarks.timing import replayed_s
 from shoal_kernels.gpu import GpuKernels
-from shoal_kernels.matrix import Matrix
-from tests.kernels.weights import random_experts, random_matrix, tensors_of
+from shoal_shard.tuning.tiles import copies, expert_turns, stored_bytes
+from tests.kernels.weights import random_experts, random_matrix
 from tests.support.card import sized
 
 TOKEN_COUNTS = sized((1, 8, 32, 256, 4096), (1, 32))
-STREAMED_BYTES, MOST_COPIES = 256 << 20, sized(256, 1)
 # name: (form, outputs, inputs)
 LINEARS = {
     "72B down, TP 2, plain": ("plain", 8192, 14848),
@@ -37,24 +34,6 @@ EXPERTS = {
     "V2-Lite experts": ("plain", 6, 64, 1408, 2048),
     "R1 experts, TP 16, FP8": ("fp8-128-128", 8, 256, 128, 7168),
 }
-
-
-M = TypeVar("M", bound=Matrix)
-
-
-def stored_bytes(matrix: Matrix) -> int:
-    return sum(part.nbytes for part in tensors_of(matrix))
-
-
-def copies(matrix: M) -> list[M]:
-    count = min(STREAMED_BYTES // stored_bytes(matrix), MOST_COPIES) if tensors_of(matrix)[0].is_cuda else 0
-    return [matrix, *(deepcopy(matrix) for _ in range(count))]
-
-
-def expert_turns(tokens: int, count: int, top_k: int, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    """Ids and shares. Each turn takes other experts, which serve as the copies."""
-    shares, ids = torch.rand(tokens, count, device=device).topk(top_k)
-    return [(((ids + shift) % count).int(), shares) for shift in range(0, count, top_k)]
 
 
 def report(name: str, tokens: int, runs: list[Callable[[], Tensor]], read_bytes: float, flops: int) -> None:
