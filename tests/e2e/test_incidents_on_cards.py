@@ -4,6 +4,7 @@ Each goes through the tuned kernels, and must give the tokens that the CPU's pla
 """
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 from tests.e2e.test_deepseek_launches import POD_LINE, TREE_LINE, two_nodes
 from tests.support.engine import LocalShard, random_prompt, request
 from tests.support.quantized import gptq, save_quantized
-from tests.support.servers import Server
+from tests.support.servers import Server, wait_for
 
 pytestmark = [pytest.mark.simulated_gpu, pytest.mark.slow]
 SHARED_CARDS_LINE = """
@@ -26,16 +27,22 @@ CASES = [(random_prompt(10 + 30 * n), {"temperature": n % 2 * 0.9, "seed": n}) f
 NEW_TOKENS = 12
 
 
+def on_the_cpu(folder, **settings):
+    shard = LocalShard(folder, dtype="float32", **settings)
+    return shard.run(*(request(prompt, NEW_TOKENS, **sampling) for prompt, sampling in CASES))
+
+
 def check_answers(server, folder):
-    """Returns the shards' statuses."""
-    plain = LocalShard(folder, dtype="float32").run(*(request(prompt, NEW_TOKENS, **rest) for prompt, rest in CASES))
-    streams = [server.start(prompt, NEW_TOKENS, **rest) for prompt, rest in CASES]
-    assert [[token for each in stream for token in each.token_ids] for stream in streams] == [a.tokens for a in plain]
+    """Returns how many drafts each request accepted."""
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        streams = list(pool.map(lambda case: list(server.start(case[0], NEW_TOKENS, **case[1])), CASES))
+    tokens = [[token for each in stream for token in each.token_ids] for stream in streams]
+    assert tokens == [answer.tokens for answer in on_the_cpu(folder)]
     shards = server.client.status().shards
     assert all(rank.device.startswith("cuda") for shard in shards for rank in shard.ranks)
     assert not any(shard.load.late_compilations for shard in shards)
     assert "above the plan" not in server.output
-    return shards
+    return [stream[-1].usage.accepted_drafts for stream in streams]
 
 
 @pytest.mark.gpu(cards=2)
@@ -58,10 +65,16 @@ def test_mixtral_survives_its_first_prefill_on_ada_cards(small_model):
 
 
 @pytest.mark.gpu(cards=4)
-@pytest.mark.parametrize(("line", "dp"), [(TREE_LINE, 1), (POD_LINE, 2)], ids=["tree", "pod"])
-def test_deepseek_drafts_under_graphs_over_two_nodes(drafted, line, dp):
+@pytest.mark.parametrize(
+    ("line", "dp", "steps", "topk"), [(TREE_LINE, 1, 2, 4), (POD_LINE, 2, 3, 1)], ids=["tree", "pod"]
+)
+def test_deepseek_accepts_one_ranks_drafts_under_graphs_over_two_nodes(drafted, line, dp, steps, topk):
+    drafts = drafted.flags("NEXTN") | {"speculative_num_steps": steps, "speculative_eagle_topk": topk}
+    one_rank = [
+        sum(each.accepted) for each in on_the_cpu(drafted.target, **drafts | {"speculative_num_draft_tokens": 4})
+    ]
     fewer = "--max-running-requests", 5, "--context-length", 128
     cards = [{"CUDA_VISIBLE_DEVICES": each} for each in ("0,1", "2,3")]
     with two_nodes(line, drafted, *HERE, *fewer, dp=dp, envs=cards) as (server, _):
-        shards = check_answers(server, drafted.target)
-        assert all(shard.load.graph_steps and shard.load.accepted_drafts for shard in shards)
+        assert check_answers(server, drafted.target) == one_rank != [0] * len(CASES)
+        wait_for(lambda: all(shard.load.graph_steps for shard in server.client.status().shards), 30)
