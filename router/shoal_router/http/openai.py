@@ -4,7 +4,7 @@ import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
-from pydantic.functional_validators import ModelWrapValidatorHandler  # Pydantic 2.9 has it only here.
+from pydantic.functional_validators import ModelWrapValidatorHandler  # Pydantic 2.10 has it only here.
 
 from shoal.limits import InvalidRequest
 from shoal.options import tool_choice
