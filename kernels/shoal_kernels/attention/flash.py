@@ -71,8 +71,8 @@ def attend_keys(
     rotary_query=None, ROTARY: tl.constexpr = 0,
 ):  # fmt: skip
     """Folds keys `start` to `end` into the state. Without `positions`, all are visible and fill whole blocks."""
-    # With latents, what Triton would keep outside the loop no longer fits the registers.
-    for first in tl.range(start, end, KEYS, disable_licm=ROTARY > 0):
+    # With a tall tile of latents, what Triton would keep outside the loop no longer fits the registers.
+    for first in tl.range(start, end, KEYS, disable_licm=ROTARY > 0 and query.shape[0] >= 64):
         index = first + tl.arange(0, KEYS)
         # Past the end this reads the last key again, which is then masked.
         held = tl.minimum(index, end - 1)
