@@ -27,7 +27,7 @@ SETTINGS_OFF |= {"frequency_penalty": 0, "min_lengths": 0, "bias_values": 0, "se
 def trials():
     torch.manual_seed(0)
     matrix, cos_sin = random_matrix("int4-128", (1024, 2048), DTYPE, CPU), torch.rand(50, 64)
-    steps = list(attention.steps(8192, [7], trees=True))
+    steps = [*attention.steps(8192, [7], trees=True), attention.crowded_step(GROUPED.shape, 8192, 32)]
     return [
         *layers.norm_trials(4096, 1e-6, DTYPE),
         layers.swiglu_trial(4096, DTYPE),
@@ -91,6 +91,10 @@ SLIPS = {
     "a scale 10% off": attending(
         PLAIN.plan_latent_attention, lambda batch, shape: (batch, replace(shape, scale=1.1 * shape.scale))
     ),
+    "the keys past 4096": attending(
+        PLAIN.plan_latent_attention,
+        lambda batch, shape: (replace(batch, kv_lengths=batch.kv_lengths.clamp(max=4096)), shape),
+    ),
     "no mask": ("sample", lambda x, table, draws, keep: PLAIN.sample(x, table, replace(draws, allowed=None), keep)),
     "no drafts": ("sample", lambda x, table, draws, keep: PLAIN.sample(x, table, replace(draws, drafts=None), keep)),
     "the worst sequel first": ("find_sequels", lambda *arguments: PLAIN.find_sequels(*arguments).flip(1)),
@@ -104,6 +108,20 @@ def test_a_small_slip_fails_a_trial_in_bfloat16(trials, slip):
     own = [trial for trial in trials if trial.applies_to(kernels)]
     assert {trial.method for trial in own} == {method}
     assert any(trial.error(kernels, DTYPE, CPU) > trial.tolerance for trial in own)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 8])
+def test_the_crowded_step_splits_a_request_only_for_its_length(kv_heads):
+    decode = pytest.importorskip("shoal_kernels.attention.decode")
+    keys = attention.crowded_step(replace(GROUPED.shape, heads=8, kv_heads=kv_heads), 8192, 256).keys
+    assert decode.BUSY_PROGRAMS // (len(keys) * kv_heads) == 1 and max(keys) > decode.LONG_KEYS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", [GROUPED, LATENT], ids=["grouped", "latent"])
+def test_right_kernels_pass_the_crowded_step(fused, device, layer):
+    trial = attention.attention_trial(layer, attention.crowded_step(layer.shape, 8192, 256))
+    assert trial.error(fused, DTYPE, device) < trial.tolerance / 2
 
 
 def test_every_operation_has_a_name_for_its_flag_and_a_slip():

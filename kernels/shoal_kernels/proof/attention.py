@@ -1,5 +1,6 @@
 """Trials of RoPE and attention, each on a small cache of its own whose pages are in no order."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
@@ -11,7 +12,9 @@ from shoal_kernels.interface import AttentionBatch, AttentionShape, Kernels, QKN
 from shoal_kernels.proof.layers import TOKENS
 from shoal_kernels.proof.trial import Inputs, Trial, type_name
 
-_WINDOW = 100  # A window's length is no part of a compiled kernel, and the keys must outnumber it.
+_WINDOW = 100  # for a trial whose keys all fit the real one. A window's length is no part of a compiled kernel.
+_LONG_KEYS = 5000  # more than one program of the decode kernel takes of a request
+_CROWDING_HEADS = 200  # With this many KV heads in a batch, only such a request is split.
 _SCORE_DEVIATION = 2  # A few keys then take most of the weight, so a wrong one is not averaged away.
 
 
@@ -45,7 +48,8 @@ class Lengths:
 
     def __str__(self) -> str:
         queries = f"a tree of {self.width}" if self.tree else self.width
-        parts = [f"{queries} on {keys}" for keys in self.decodes]
+        alike = Counter(f"{queries} on {keys}" for keys in self.decodes)
+        parts = [f"{count} times " * (count > 1) + decode for decode, count in alike.items()]
         parts += [f"a chunk of {count} on {keys}" for count, keys in self.chunks]
         return f"{', '.join(parts)} keys" + f" of at most {self.bound}" * bool(self.bound)
 
@@ -67,9 +71,15 @@ def steps(context_length: int, widths: Sequence[int], trees: bool) -> Iterator[L
     for keys, bound in cut(100, 100), cut(300, 300), cut(600, 4096):
         yield Lengths((keys,), bound=bound)
     # The first chunk spans tiles of rows. Latent attention expands it, and absorbs the second.
-    yield Lengths(cut(1, 37), chunks=tuple(zip(cut(130, 5), cut(130, 200), strict=True)))
+    yield Lengths(cut(1, 37), chunks=tuple(zip(cut(130, 5), cut(170, 200), strict=True)))
     for width, tree in product(widths, (False, True) if trees else (False,)):
         yield Lengths(tuple(max(keys, width) for keys in cut(width + 2, 150)), width, tree)
+
+
+def crowded_step(shape: AttentionShape, context_length: int, running_requests: int) -> Lengths:
+    """In a small batch, every program gets one block of keys. Here one program must loop over many."""
+    requests = min(running_requests, -(-_CROWDING_HEADS // shape.kv_heads))
+    return Lengths((1,) * (requests - 1) + (min(_LONG_KEYS, context_length),))
 
 
 def rope_trial(layer: Layer, cos_sin: Tensor, normed: bool) -> Trial:
@@ -98,12 +108,14 @@ def rope_trial(layer: Layer, cos_sin: Tensor, normed: bool) -> Trial:
 
 
 def attention_trial(layer: Layer, lengths: Lengths, library: str = "") -> Trial:
-    shape = replace(layer.shape, window=layer.shape.window and min(layer.shape.window, _WINDOW))
+    shape = layer.shape
+    if shape.window and shape.window >= max(lengths.keys):
+        shape = replace(shape, window=min(shape.window, _WINDOW))
     latent, tokens = shape.latent, sum(lengths.queries)
     query_dim = latent.key_dim + latent.rotary_dim if latent else shape.head_dim
     pages = 1 + sum(-(-keys // layer.page_size) for keys in lengths.keys)
 
-    def run(kernels: Kernels, inputs: Inputs) -> tuple[Tensor]:
+    def run(kernels: Kernels, inputs: Inputs) -> Sequence[Tensor]:
         batch = _batch(inputs, lengths, layer.page_size, pages)
         cache = inputs.normal(*layer.cache_size(pages), dtype=layer.cache_dtype)
         deviation = _SCORE_DEVIATION / (shape.scale * query_dim**0.5)
@@ -111,14 +123,18 @@ def attention_trial(layer: Layer, lengths: Lengths, library: str = "") -> Trial:
         if latent:
             size = shape.heads, latent.key_dim + latent.value_dim, latent.latent_dim
             up = inputs.normal(*size, deviation=latent.latent_dim**-0.5)
-            return (kernels.plan_latent_attention(batch, shape, cache)(queries, up, cache),)
-        plan = kernels.attention_libraries(layer.shape, layer.cache_dtype).get(library, kernels.plan_attention)
-        return (plan(batch, shape, cache)(queries, cache),)
+            out = kernels.plan_latent_attention(batch, shape, cache)(queries, up, cache)
+        else:
+            plan = kernels.attention_libraries(layer.shape, layer.cache_dtype).get(library, kernels.plan_attention)
+            out = plan(batch, shape, cache)(queries, cache)
+        # A long request's results are small, and beside a short one's its errors would be too.
+        return out.split_with_sizes(lengths.queries)
 
-    # The twin may repeat the gathered keys and values for every head, in float32.
-    slots = (pages + 1) * layer.page_size
-    most_bytes = 4 * shape.head_dim * (shape.heads * (3 * slots + 6 * tokens) + 4 * shape.kv_heads * slots)
-    most_bytes += 4 * shape.heads * (3 * tokens * slots + (2 * query_dim * shape.head_dim if latent else 0))
+    # The twin copies the gathered keys and values in float32: for every head, if a request has several queries.
+    slots, widest = (pages + 1) * layer.page_size, max(lengths.queries)
+    copied_heads = 3 * (shape.heads if widest > 1 else shape.kv_heads) + 4 * shape.kv_heads
+    most_bytes = 4 * shape.head_dim * (copied_heads * slots + 6 * shape.heads * tokens)
+    most_bytes += 4 * shape.heads * (3 * widest * slots + (2 * query_dim * shape.head_dim if latent else 0))
     name = f"{lengths}, with {layer}" + f", in a window of {shape.window}" * bool(shape.window)
     method = "plan_latent_attention" if latent else "plan_attention"
     return Trial(method, f"{name}, by {library}" if library else name, run, layer.dtype, most_bytes, library)

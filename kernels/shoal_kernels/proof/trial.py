@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shoal_kernels.interface import Kernels
 from shoal_kernels.plain import PlainKernels
@@ -64,7 +65,9 @@ class Trial:
     def error(self, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> float:
         # The twin goes second, or a kernel that writes nothing could be handed a freed block with the answer in it.
         got = self.run(kernels, Inputs(dtype, device))
-        return worst_error(got, self.run(PlainKernels(), Inputs(dtype, device)))
+        # Torch's fused attention differs from card to card, and cuDNN's is built anew for every shape.
+        with sdpa_kernel(SDPBackend.MATH):
+            return worst_error(got, self.run(PlainKernels(), Inputs(dtype, device)))
 
 
 def worst_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:

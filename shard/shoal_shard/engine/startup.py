@@ -170,6 +170,7 @@ class Engine:
 
         reporter.enter("warm-up")
         _await_all(compiling, reporter)
+        self.proof.check_new_forms(reporter.tick)
         torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
         stages = _assemble(target, draft_model, config, parts, plan)
         self.runner = Runner(stages, capacity, world.rank // settings.shard_ranks, settings.pod_shards)

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
 
 import torch
@@ -33,7 +33,7 @@ class Proof:
         self, settings: EngineSettings, models: Models, parts: Parts, capacity: Capacity, world: World, *, cached: bool
     ) -> None:
         """`settings` are the flags as the user gave them. Unless `cached`, no pass is read or written."""
-        self._settings, self._parts, self._world = settings, parts, world
+        self._settings, self._parts, self._capacity, self._world = settings, parts, capacity, world
         self._samples = Samples(models)
         self._trials = list_trials(self._samples, parts, capacity)
         captures = parts.device.type == "cuda" or settings.record_cpu_graphs
@@ -49,22 +49,15 @@ class Proof:
     def check_kernels(self, tick: Callable[[], None]) -> None:
         """Overwrites weights, so it comes before they load. Random ones have no outliers to blur an error, and need
         no memory beside the model's own."""
-        parts, start = self._parts, time.monotonic()
         for layer in self._samples.weighted if self._trials else ():
             load_dummy(layer)
-        for trial in self._trials:
-            try:
-                off = trial.error(parts.kernels, parts.dtype, parts.device)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                log.exception("The trial of %s failed", _op(trial))
-                self._note(_op(trial), trial.shape, float("inf"), trial.tolerance, f"{type(error).__name__}: {error}")
-                break  # After a fault, CUDA fails every later call too.
-            self._note(_op(trial), trial.shape, off, trial.tolerance)
-            tick()
-        self._spent_s += time.monotonic() - start
-        self._agree()
+        self._run(self._trials, tick)
+
+    def check_new_forms(self, tick: Callable[[], None]) -> None:
+        """Comes after the weights load, in every start: only they tell whether an act-order matrix can be sorted."""
+        tried = {trial.shape for trial in self._trials}
+        trials = list_trials(Samples(self._samples.models), self._parts, self._capacity)
+        self._run([trial for trial in trials if trial.shape not in tried], tick)
 
     def check_graphs(self, runner: Runner, tick: Callable[[], None]) -> None:
         """Comes after warm-up, and records the pass."""
@@ -79,6 +72,22 @@ class Proof:
             ops = ", ".join(dict.fromkeys(each.op for each in self.results))
             spent_s = self._spent_s + time.monotonic() - start
             log.info("Proved the kernels in %d trials and %.1f s: %s.", len(self.results), spent_s, ops)
+
+    def _run(self, trials: Sequence[Trial], tick: Callable[[], None]) -> None:
+        parts, start = self._parts, time.monotonic()
+        for trial in trials:
+            try:
+                off = trial.error(parts.kernels, parts.dtype, parts.device)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                log.exception("The trial of %s failed", _op(trial))
+                self._note(_op(trial), trial.shape, float("inf"), trial.tolerance, f"{type(error).__name__}: {error}")
+                break  # After a fault, CUDA fails every later call too.
+            self._note(_op(trial), trial.shape, off, trial.tolerance)
+            tick()
+        self._spent_s += time.monotonic() - start
+        self._agree()
 
     def _note(self, op: str, shape: str, error: float, tolerance: float, raised: str = "") -> None:
         device = self._parts.device

@@ -100,7 +100,8 @@ def _attention_trials(block: Attention | LatentAttention, parts: Parts, capacity
     yield attention.rope_trial(layer, block.rotary.cos_sin, normed)
     drafts = capacity.drafts
     widths = sorted({drafts.nodes, drafts.topk} - {1}) if drafts else []
-    for lengths in attention.steps(capacity.context_length, widths, trees=bool(drafts and drafts.topk > 1)):
+    steps = attention.steps(capacity.context_length, widths, trees=bool(drafts and drafts.topk > 1))
+    for lengths in (*steps, attention.crowded_step(block.shape, capacity.context_length, capacity.running_requests)):
         for library in parts.kernels.attention_libraries(block.shape, parts.kv_dtype) or [""]:
             yield attention.attention_trial(layer, lengths, library)
 

@@ -5,9 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from shoal_cli.main import main
 from shoal_kernels.cpu.kernels import CpuKernels
+from shoal_kernels.matrix import Fp8Matrix, Int4Matrix
 from shoal_shard.capacity import resolve_capacity
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.engine import graphs, startup
@@ -21,7 +23,7 @@ from shoal_shard.proof.trials import Samples, proof_bytes
 from shoal_shard.settings import EngineSettings
 from tests.support.checkpoints import CONFIGS, write_toy
 from tests.support.engine import LocalShard, random_prompt, request
-from tests.support.quantized import fp8, gptq
+from tests.support.quantized import fp8, gptq, save_quantized
 
 SMALL = {"load_format": "dummy", "max_running_requests": 2, "chunked_prefill_size": 16, "context_length": 64}
 
@@ -86,6 +88,36 @@ def test_a_kernel_that_raises_is_named_with_its_whole_error(toy, monkeypatch):
     monkeypatch.setattr(CpuKernels, "rope_and_store", Mock(side_effect=RuntimeError("ptxas failed:\nline 7")))
     with pytest.raises(ProofError, match=r"(?s)rope: It raised RuntimeError: ptxas failed:\nline 7.*--plain-ops rope"):
         proves(toy)
+
+
+def test_a_product_that_takes_a_neighbours_fp8_scale_is_not_taken_for_rounding(tmp_path, monkeypatch):
+    right = CpuKernels.linear
+
+    def linear(self, x, matrix, bias):
+        if isinstance(matrix, Fp8Matrix) and len(x) > 16:  # where the tolerance is that of FP8 activations
+            matrix = replace(matrix, scales=matrix.scales.roll(1, -1))
+        return right(self, x, matrix, bias)
+
+    monkeypatch.setattr(CpuKernels, "linear", linear)
+    toy = write_toy(tmp_path / "toy", hidden_size=1024, quantization_config=fp8())
+    with pytest.raises(ProofError, match=r"linear: It differs .* explains 15.0%"):
+        proves(toy, dtype="bfloat16", chunked_prefill_size=32)
+
+
+def test_a_matrix_that_turns_out_to_have_unequal_groups_is_tried_once_it_is_loaded(small_model, tmp_path, monkeypatch):
+    folder, _ = save_quantized(small_model("llama", num_hidden_layers=1), tmp_path, gptq(32, desc_act=True))
+    right = CpuKernels.linear
+
+    def linear(self, x, matrix, bias):
+        return right(self, x, matrix, bias) * (1 + (isinstance(matrix, Int4Matrix) and matrix.order is None))
+
+    monkeypatch.setattr(CpuKernels, "linear", linear)
+    assert proves(folder, load_format="auto")
+    stored = load_file(file := folder / "model.safetensors")
+    stored["model.layers.0.mlp.down_proj.g_idx"][:8] = 0
+    save_file(stored, file)
+    with pytest.raises(ProofError, match=r"linear: It differs .* in act-order"):
+        proves(folder, load_format="auto")
 
 
 def test_a_kernel_that_gives_nan_is_said_to(toy, monkeypatch):

@@ -36,7 +36,8 @@ class Fp8Weight(Weight):
         scale_rows = slice(rows.start // self.block_outputs, -(-rows.stop // self.block_outputs))
         scales = self.scales[source.expert][..., scale_rows, :]
         value_range, step = (-LARGEST, LARGEST), self.cut.dummy_bound / LARGEST
-        scale_range = 0.9 * step, 1.1 * step
+        # So wide that the proof can tell another block's scale from FP8's rounding. Their mean square is step's.
+        scale_range = 0.25 * step, 1.6 * step
 
         def own_scales(stored: Tensor) -> Tensor:
             if form.scales_divide:
