@@ -14,7 +14,12 @@ VARIANTS = {
     "chained": (("--enable-fused-projections", "--enable-dependent-launch"), ("single",)),
     "piecewise": (("--enable-piecewise-cuda-graph",), ("single", "mixed")),
 }
-TESTS = {"tests": ("-m", "gpu and not simulated_gpu", "--ignore", "tests/kernels"), "kernels": ("tests/kernels",)}
+_ON_A_CARD = "-m", "gpu and not simulated_gpu"
+TESTS = {
+    "kernels": (*_ON_A_CARD, "-k", "not flashinfer", "tests/kernels"),
+    "tests": (*_ON_A_CARD, "-k", "not flashinfer", "--ignore", "tests/kernels"),
+    "flashinfer": (*_ON_A_CARD, "-k", "flashinfer"),
+}
 HOST_SCRIPTS = ("host", "launches", "router")  # These need no card.
 SCRIPTS = {name: f"benchmarks.{name}" for name in ("answer", "attention", "matmul", "nextn", "startup", *HOST_SCRIPTS)}
 SCRIPTS["compile"] = "benchmarks.torch_compile"
@@ -25,7 +30,8 @@ TUNED = GPU_MODELS[:2]
 # Those that wait for nvcc or for torch.compile come last.
 GPU_PARTS = (
     *("answer", "qwen3-8b", "qwen3-0.6b", "kernels", "tests", "doctor", *GPU_MODELS[2:], "qwen3-8b+fp8", "startup"),
-    *("tune", *(f"{model}+tuned" for model in TUNED), "curve", "nextn", "matmul", "attention", "compile"),
+    *("tune", *(f"{model}+tuned" for model in TUNED), "curve", "nextn", "matmul", "attention", "flashinfer"),
+    "compile",
 )
 CPU_PARTS = (CPU_MODEL, "curve", "startup", *HOST_SCRIPTS)
 _SERVED = (f"{model}+{variant}".rstrip("+") for model in (CPU_MODEL, *GPU_MODELS) for variant in VARIANTS)

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from functools import cache
@@ -28,6 +29,10 @@ def pytest_collection_modifyitems(items):
 def card(request, tmp_path_factory):
     """Without a GPU, this simulates the machine that the test's `gpu` mark describes. With one, it is None."""
     if HAS_REAL_GPU:
+        # An earlier test's pool may have filled the card, and a plan counts what torch has cached as taken.
+        if torch.cuda.memory_reserved() > 2**30:
+            gc.collect()
+            torch.cuda.empty_cache()
         yield None
         return
     if sys.platform != "linux":

@@ -147,7 +147,8 @@ def test_an_option_that_is_faster_but_wrong_is_not_kept(toy, monkeypatch, capsys
 def test_a_build_error_reaches_the_user_whole(toy, monkeypatch, capsys):
     library = pytest.importorskip("flashinfer")
     log = "Ninja build failed. Ninja output:\n[1/9] nvcc ...\nnvcc fatal   : Unsupported gpu architecture 'compute_120'"
-    monkeypatch.setattr(library.BatchPrefillWithPagedKVCacheWrapper, "plan", Mock(side_effect=RuntimeError(log)))
+    for wrapper in library.BatchPrefillWithPagedKVCacheWrapper, library.BatchDecodeWithPagedKVCacheWrapper:
+        monkeypatch.setattr(wrapper, "plan", Mock(side_effect=RuntimeError(log)))
     assert shoal("tune", toy, "--only", "flashinfer") == 1 and log in capsys.readouterr().out
     with pytest.raises(tuner.LaunchError, match="--attention-backend triton serves without it") as caught:
         start(toy, attention_backend="flashinfer")

@@ -99,8 +99,12 @@ print(rank.peak_bytes, shard.engine.peak_bytes, rank.free.free_bytes)
 
 @pytest.mark.gpu(total_bytes=80 * 2**30, hollow=True)
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "spare"), [("qwen3-0.6b", 0.03), ("qwen3-8b", 0.03), ("deepseek-v2-lite", 0.05)])
-def test_the_planned_peak_is_just_above_the_measured_one_on_a_gpu(name, spare):
+@pytest.mark.parametrize(
+    ("name", "least_gib", "spare"), [("qwen3-0.6b", 0, 0.03), ("qwen3-8b", 30, 0.03), ("deepseek-v2-lite", 44, 0.05)]
+)
+def test_the_planned_peak_is_just_above_the_measured_one_on_a_gpu(name, least_gib, spare):
+    if torch.cuda.mem_get_info()[1] < least_gib * 2**30:
+        pytest.skip(f"needs a card of {least_gib} GiB")
     planned, measured, _ = start_on_gpu(name)
     assert 0 <= planned - measured <= spare * torch.cuda.mem_get_info()[1]
 
