@@ -5,6 +5,7 @@ wherever they would be with the `\u` escape of the same character, and the match
 """
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -29,10 +30,7 @@ class Respelling:
 
     def allow(self, matcher: LLMatcher, mask: NDArray[np.int32]) -> None:
         if self._applies(matcher):
-            bits = mask.data.cast("B")
-            for token, stand_in in self._stand_ins.items():
-                if takes(matcher, stand_in):
-                    bits[token // 8] |= 1 << token % 8
+            allow(mask, (token for token, stand_in in self._stand_ins.items() if takes(matcher, stand_in)))
 
     def _applies(self, matcher: LLMatcher) -> bool:
         return takes(matcher, self._pair) and not takes(matcher, self._half)
@@ -47,6 +45,12 @@ def find_respellings(tokenizer: LLTokenizer) -> tuple[Respelling, Respelling]:
         if (rb"\/" in text or b"\x7f" in text) and not tokenizer.is_special_token(token):
             between[token] = _respelt(text)
     return Respelling(tokenizer, between, b"\\"), Respelling(tokenizer, after_backslash, b"")
+
+
+def allow(mask: NDArray[np.int32], tokens: Iterable[int]) -> None:
+    bits = mask.data.cast("B")
+    for token in tokens:
+        bits[token // 8] |= 1 << token % 8
 
 
 def takes(matcher: LLMatcher, tokens: list[int]) -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from copy import copy
+from dataclasses import dataclass
 
 import llguidance
 import numpy as np
@@ -12,7 +14,8 @@ from numpy.typing import NDArray
 from shoal.grammars import MAX_GRAMMAR_BYTES, grammar_threads
 from shoal.limits import InvalidRequest
 from shoal.v1.common_pb2 import ModelInfo
-from shoal_shard.scheduler.escapes import Respelling, find_respellings, takes
+from shoal_shard.scheduler.escapes import Respelling, allow, find_respellings, takes
+from shoal_shard.scheduler.pattern_escapes import OpenEscape, PatternEscapes
 
 _LIMITS = {  # by what llguidance says on reaching one
     "too many expressions": "the lexer's work for one token",
@@ -22,13 +25,22 @@ _LIMITS = {  # by what llguidance says on reaching one
 }
 
 
-class Constraint:
-    """Where one request stands in its grammar."""
+@dataclass(frozen=True)
+class Spellings:
+    """The ways to spell a JSON string that llguidance lacks."""
 
-    def __init__(self, matcher: LLMatcher, eos_ids: frozenset[int], respellings: Sequence[Respelling]) -> None:
+    respellings: Sequence[Respelling]
+    in_patterns: PatternEscapes
+
+
+class Constraint:
+    """Where one request stands in its grammar. `spellings` is None if that has no JSON."""
+
+    def __init__(self, matcher: LLMatcher, eos_ids: frozenset[int], spellings: Spellings | None) -> None:
         self.matcher = matcher
-        self.respellings = respellings
         self._eos_ids = eos_ids
+        self._spellings = spellings
+        self._escape: OpenEscape | None = None
 
     def advance(self, token: int) -> str | None:
         """Returns what went wrong, if the grammar cannot go on."""
@@ -36,9 +48,25 @@ class Constraint:
         # failed, this one finds out by computing the same mask.
         if token in self._eos_ids:
             self.matcher.compute_bitmask()
-        for each in self._as_matched(token):
-            self.matcher.consume_token(each)
+        escapes = self._spellings and self._spellings.in_patterns
+        if escapes and (longer := self._longer_escape(token)):
+            self.matcher, self._escape = (escapes.closed(longer), None) if longer.is_whole else (self.matcher, longer)
+        else:
+            self._escape = escapes and escapes.opened(self.matcher, token)
+            for each in self._as_matched(token):
+                self.matcher.consume_token(each)
         return _problem(self.matcher) if self.matcher.is_error() else None
+
+    def amend(self, mask: NDArray[np.int32]) -> None:
+        """Turns the matcher's mask into the request's."""
+        if self._spellings is None:
+            return
+        for respelling in self._spellings.respellings:
+            respelling.allow(self.matcher, mask)
+        if self._escape:
+            if self._is_past_backslash:
+                mask.fill(0)
+            allow(mask, filter(self._longer_escape, self._spellings.in_patterns.continuations))
 
     def after_drafts(self, paths: Sequence[Sequence[int]], tokens: Sequence[int]) -> list["Constraint | None"]:
         """The state at each node of a tree. None is a node that the grammar rules out, and that cannot be accepted."""
@@ -50,14 +78,23 @@ class Constraint:
         return states
 
     def _after(self, token: int) -> "Constraint | None":
-        matched = self._as_matched(token)
-        if not takes(self.matcher, matched):
+        fits_matcher = not self._is_past_backslash and takes(self.matcher, self._as_matched(token))
+        if not (fits_matcher or self._longer_escape(token)):
             return None
-        after = Constraint(self.matcher.deep_copy(), self._eos_ids, self.respellings)
-        return after if all(map(after.matcher.consume_token, matched)) else None
+        after = copy(self)
+        after.matcher = self.matcher.deep_copy()
+        return None if after.advance(token) else after
+
+    @property
+    def _is_past_backslash(self) -> bool:
+        """Then only the open escape knows what may follow."""
+        return self._escape is not None and len(self._escape.text) > 1
+
+    def _longer_escape(self, token: int) -> OpenEscape | None:
+        return self._escape and self._spellings and self._spellings.in_patterns.continued(self._escape, token)
 
     def _as_matched(self, token: int) -> list[int]:
-        for respelling in self.respellings:
+        for respelling in self._spellings.respellings if self._spellings else ():
             if stand_in := respelling.stand_in(self.matcher, token):
                 return stand_in
         return [token]
@@ -83,11 +120,10 @@ class Grammars:
         if live := [(state, index) for index, state in enumerate(states) if state is not None]:
             fill_next_token_bitmask_par(self._executor, [(state.matcher, index) for state, index in live], masks)
         for state, index in live:
-            for respelling in state.respellings:
-                respelling.allow(state.matcher, masks[index])
+            state.amend(masks[index])
         return masks
 
-    def _read_tokenizer(self) -> tuple[llguidance.LLTokenizer, Sequence[Respelling]]:
+    def _read_tokenizer(self) -> tuple[llguidance.LLTokenizer, Spellings]:
         if self._tokenizer_json is None or not self._model.eos_token_ids:
             raise InvalidRequest("grammar", "needs a checkpoint with a tokenizer.json and an end-of-sequence token")
         try:
@@ -96,22 +132,22 @@ class Grammars:
             )
         except ValueError as error:
             raise InvalidRequest("grammar", f"cannot be used with this model's tokenizer: {error}") from None
-        return tokenizer, find_respellings(tokenizer)
+        return tokenizer, Spellings(find_respellings(tokenizer), PatternEscapes(tokenizer))
 
     def _start(self, grammar: str, output_ids: list[int]) -> Constraint:
         if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
             raise InvalidRequest("grammar", f"has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
-        tokenizer, respellings = self._tokenizer.result()
+        tokenizer, spellings = self._tokenizer.result()
         # Compiling takes milliseconds, and a cached matcher would not do: its copies share one lexer, which grows with
         # every text that any of them reads, and fails them all when it reaches a limit.
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
         constraint = Constraint(
-            matcher, frozenset(self._model.eos_token_ids), respellings if "%json" in grammar else ()
+            matcher, frozenset(self._model.eos_token_ids), spellings if "%json" in grammar else None
         )
         if not any(map(constraint.advance, output_ids)):
-            matcher.compute_bitmask()  # The first mask is the slow one, and finds a grammar that allows nothing.
-        if matcher.is_error():
-            raise InvalidRequest("grammar", f"cannot be used: {_problem(matcher)}")
+            constraint.matcher.compute_bitmask()  # The first mask is slow, and finds a grammar that allows nothing.
+        if constraint.matcher.is_error():
+            raise InvalidRequest("grammar", f"cannot be used: {_problem(constraint.matcher)}")
         return constraint
 
 

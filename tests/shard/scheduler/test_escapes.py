@@ -60,9 +60,23 @@ def test_every_spelling_can_be_written_and_counts_as_its_characters(can_write, t
         assert not can_write(json_rule(STRING | {"minLength": length + 1}), *spell(text))
 
 
+@pytest.mark.parametrize("pattern", [".+", "^[^<>]*$", r"^\S{3}$", r"^[\p{L}\p{So}\p{P}\s]+$"])
+@pytest.mark.parametrize(
+    "text", [r'"f\u00fcr"', r'"\u00C9\u4e2d\u0027"', r'"a\ud83d\ude42b"', r'"\\u\u00fc"', r'"\u005c\u00dfe"']
+)
+def test_a_pattern_takes_the_escapes_of_its_characters(can_write, pattern, text):
+    for spell in (str.split, list):
+        assert can_write(json_rule(STRING | {"pattern": pattern}), *spell(text))
+
+
 @pytest.mark.parametrize(
     ("rule", "text"),
     [
+        *(
+            (json_rule(STRING | {"pattern": "^[^<ü]{1,2}$"}), text)
+            for text in (r'"\u003c"', r'"\u00fc"', r'"\ud83d"', r'"\ude42"', r'"\u00f"', r'"\u00e9ab"', r'"\\u00e9"')
+        ),
+        (r"/[^4]*/ | " + json_rule({"type": "null"}), r"\u4e2d"),
         (json_rule(STRING), r'"\ud83d"'),
         (json_rule(STRING), r'"\ud83d\/"'),
         (json_rule(STRING), r'"a"\/'),
@@ -76,14 +90,21 @@ def test_no_spelling_gets_past_a_grammar(can_write, rule, text):
 
 
 @pytest.mark.parametrize("drafting", [{}, {"speculative_algorithm": "NGRAM"}])
-def test_a_models_escapes_are_kept_with_drafts_and_after_a_failover(tmp_path, drafting):
-    pieces = ['"M', r"\u", "00", ("fc", "1f"), "nchen", (r"\/", r"\n"), "Ost", "\\", ("/", "t"), '1"']
+@pytest.mark.parametrize(
+    ("schema", "rest", "text"),
+    [
+        (STRING, [(r"\/", r"\n"), "Ost", "\\", ("/", "t"), '1"'], "München/Ost/1"),
+        (STRING | {"pattern": "^[^<>]*$"}, [" \\", ("ud", "n"), "83d", r"\ude", "42", '!"'], "München 🙂!"),
+    ],
+)
+def test_a_models_escapes_are_kept_with_drafts_and_after_a_failover(tmp_path, drafting, schema, rest, text):
+    pieces = ['"M', r"\u", "00", ("fc", "1f"), "nchen", *rest]
     folder = save_reciter(tmp_path, [["Go", *pieces]])
     tokenizer, shard = Tokenizer.from_file(str(folder / "tokenizer.json")), LocalShard(folder, **drafting)
     wanted = [tokenizer.token_to_id(piece if isinstance(piece, str) else piece[0]) for piece in [*pieces, EOS]]
     prompt = [tokenizer.token_to_id("Go"), *wanted, tokenizer.token_to_id("Go")]  # which the drafts are taken from
-    held = {"grammar": f"start: {json_rule(STRING)}", "stop_token_ids": wanted[-1:]}
+    held = {"grammar": f"start: {json_rule(schema)}", "stop_token_ids": wanted[-1:]}
     whole, resumed = shard.run(request(prompt, 20, **held), request(prompt, 20, wanted[:9], **held))
-    assert json.loads(tokenizer.decode(whole.tokens)) == "München/Ost/1"
+    assert json.loads(tokenizer.decode(whole.tokens)) == text
     assert (resumed.tokens, resumed.finish.reason) == (wanted[9:], FINISH_REASON_STOP)
     assert sum(whole.accepted) >= 6 * bool(drafting)
