@@ -48,13 +48,10 @@ class Constraint:
         # failed, this one finds out by computing the same mask.
         if token in self._eos_ids:
             self.matcher.compute_bitmask()
-        escapes = self._spellings and self._spellings.in_patterns
-        if escapes and (longer := self._longer_escape(token)):
-            self.matcher, self._escape = (escapes.closed(longer), None) if longer.is_whole else (self.matcher, longer)
+        if self._spellings is None:
+            self.matcher.consume_token(token)
         else:
-            self._escape = escapes and escapes.opened(self.matcher, token)
-            for each in self._as_matched(token):
-                self.matcher.consume_token(each)
+            self._read_json(token, self._spellings.in_patterns)
         return _problem(self.matcher) if self.matcher.is_error() else None
 
     def amend(self, mask: NDArray[np.int32]) -> None:
@@ -85,13 +82,24 @@ class Constraint:
         after.matcher = self.matcher.deep_copy()
         return None if after.advance(token) else after
 
+    def _read_json(self, token: int, escapes: PatternEscapes) -> None:
+        self._escape = self._longer_escape(token)
+        if self._escape is None:
+            self._escape = escapes.opened(self.matcher, token)
+            for each in self._as_matched(token):
+                self.matcher.consume_token(each)
+        elif self._escape.is_whole:
+            self.matcher, self._escape = escapes.closed(self._escape), None
+
     @property
     def _is_past_backslash(self) -> bool:
         """Then only the open escape knows what may follow."""
         return self._escape is not None and len(self._escape.text) > 1
 
     def _longer_escape(self, token: int) -> OpenEscape | None:
-        return self._escape and self._spellings and self._spellings.in_patterns.continued(self._escape, token)
+        if self._escape is None or self._spellings is None:
+            return None
+        return self._spellings.in_patterns.continued(self._escape, token)
 
     def _as_matched(self, token: int) -> list[int]:
         for respelling in self._spellings.respellings if self._spellings else ():
