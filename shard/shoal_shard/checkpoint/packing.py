@@ -119,12 +119,12 @@ def _int4_group_size(section: Fields) -> int | None:
 def _fp8(section: Fields) -> Fp8Form:
     section.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
     section.choice("weight_scale_method", ("block",), "block")
-    section.choice("weight_scale_semantics", ("inverse",), "inverse")  # Only GPTQModel's files have it.
+    semantics = section.choice("weight_scale_semantics", ("multiplier", "inverse"), "multiplier")  # GPTQModel's key
     section.choice("activation_scheme", ("dynamic",), "dynamic")
     block = section.integers("weight_block_size")
     if len(block) != 2 or any(size <= 0 or size % NARROWEST_BLOCK for size in block):
         raise section.wrong("weight_block_size", "Shoal reads FP8 in blocks, such as [128, 128]")
-    return Fp8Form(block[0], block[1], scales_divide=section.has("weight_scale_semantics"))
+    return Fp8Form(block[0], block[1], scales_divide=semantics == "inverse")
 
 
 _READERS: dict[str, Callable[[Fields], Form]] = {"gptq": _gptq, "awq": _awq, "fp8": _fp8}

@@ -17,6 +17,7 @@ _HISTORY = """
     meta provider autoround_version name model_name_or_path model_file_base_name tokenizer dataset pad_token_id
     batch_size train_bs nsamples n_samples seqlen model_seqlen module_name_preceding_first_block cache_block_outputs
     damp_percent damp_auto_increment true_sequential static_groups act_group_aware hyb_act mse pack_impl
+    v2 v2_alpha gptaq gptaq_alpha foem activation_weighted_mse hessian failsafe fallback
     amp iters lr minmax_lr gradient_accumulate_steps low_gpu_mem_usage use_quant_input enable_quanted_input
     enable_minmax_tuning enable_norm_bias_tuning enable_full_range
 """
@@ -25,8 +26,11 @@ _OTHER_ENGINES = """
     backend use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length dequantize
     do_fuse fuse_max_seq_len modules_to_fuse
     activation act_bits act_data_type act_dynamic act_group_size act_sym kv_cache_scheme
+    static_kv_dtype static_kv_granularity static_attention_dtype static_attention_granularity
 """
 _KNOWN = frozenset(f"{_READ} {_SHOWN_BY_TENSORS} {_HISTORY} {_OTHER_ENGINES}".split())
+# Tensors of the same shapes mean other numbers under another value of these.
+_FOR_ALL_LAYERS = "format", "checkpoint_format", "version", "weight_scale_semantics"
 _REFUSED = {
     "rotation": "Shoal does not rotate activations, as these weights need",
     "adapter": "Shoal does not apply the adapter that corrects these weights",
@@ -42,3 +46,5 @@ def refuse_unknown_keys(section: Fields) -> None:
         for key, value in fields.values.items():
             if value and key not in _KNOWN:
                 raise fields.wrong(key, _REFUSED.get(key, _UNKNOWN))
+            if value and key in _FOR_ALL_LAYERS and value != section.values.get(key):
+                raise fields.wrong(key, "Shoal needs it to be the same in every layer")

@@ -6,6 +6,7 @@ import transformers
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.errors import LaunchError
 from tests.support.checkpoints import ABSENT, CONFIGS, write_config
+from tests.support.quantized import fp8
 
 LLAMA, QWEN = CONFIGS / "llama-3.1-8b", CONFIGS / "qwen3-0.6b"
 MISTRAL = {"architectures": ["MistralForCausalLM"], "num_hidden_layers": 2}
@@ -116,7 +117,8 @@ def test_a_bad_setting_is_refused_by_file_and_key(tmp_path, changes, message):
         ({"quant_method": "fp8"}, "weight_block_size` .* in blocks"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme` .* supports dynamic"),
         ({"quant_method": "fp8", "weight_scale_method": "row"}, "weight_scale_method` .* supports block"),
-        ({"quant_method": "fp8", "weight_scale_semantics": "log"}, "weight_scale_semantics` .* supports inverse"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "log"}, "weight_scale_semantics` .* supports multiplier"),
+        (fp8() | {"dynamic": {"up": {"weight_scale_semantics": "inverse"}}}, r"dynamic\.up.* the same in every layer"),
         ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation` .* does not rotate"),
         ({"quant_method": "gptq", "adapter": {"name": "lora"}}, "adapter` .* does not apply"),
         ({"quant_method": "gptq", "is_marlin_format": True}, "is_marlin_format` .* does not know"),
@@ -139,7 +141,8 @@ def test_an_unsupported_quantization_is_refused_by_key(tmp_path, quantization, m
     ],
 )
 def test_keys_that_change_no_arithmetic_pass(tmp_path, written):
-    more = {"rotation": None, "act_per_tensor": False, "dynamic": {"-:.*gate$": {}, "+:.*up": {"sym": False}}}
+    by_layer = {"-:.*gate$": {}, "+:.*up": {"sym": False, "v2": True, "v2_alpha": 0.25, "gptaq": {"alpha": 0.25}}}
+    more = {"rotation": None, "act_per_tensor": False, "dynamic": by_layer, "static_kv_granularity": "tensor"}
     write_config(tmp_path, LLAMA, quantization_config=json.loads(written.to_json_string(use_diff=False)) | more)
     assert read_config(tmp_path).packing.form.method == written.quant_method
 

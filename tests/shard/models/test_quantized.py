@@ -40,6 +40,7 @@ CASES = {
     "awq": ("qwen2", ODD, awq()),
     "fp8": ("mistral", WIDE, fp8()),
     "fp8 with true inverses": ("qwen2", ODD, gptqmodel_fp8()),
+    "fp8 with named multipliers": ("qwen2", ODD, gptqmodel_fp8() | {"weight_scale_semantics": "multiplier"}),
     "gptq experts": ("mixtral", {}, gptq()),
     "act-order deepseek": ("deepseek_v3", {}, gptq(desc_act=True)),
     "awq deepseek": ("deepseek_v2", {}, awq()),
