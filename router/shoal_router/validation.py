@@ -15,10 +15,12 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 
 from shoal_router.json_objects import Json
-from shoal_router.schema import FORMATS, rewritten, without_look_around
+from shoal_router.schema import FORMATS, rewritten
 
 MAX_CPU_S = 5
 MAX_REPEATS = 100_000
+
+_TYPES = "null", "boolean", "object", "array", "number", "integer", "string"
 
 Errors = Iterator[ValidationError]
 Keyword = Callable[[Any, Any, Any, Json], Iterable[ValidationError] | None]  # validator, its value, instance, schema
@@ -29,14 +31,27 @@ def violation(schema: Json, value: Any) -> str | None:
     draft = validators.validator_for(schema, default=Draft202012Validator)
     judge = _Judge()
     keywords = {name: judge.timed(keyword) for name, keyword in (dict(draft.VALIDATORS) | judge.keywords()).items()}
-    # At each $schema, jsonschema would go back to its own keywords. The empty registry keeps it from fetching a $ref.
-    schema = rewritten(schema, lambda part: {name: each for name, each in part.items() if name != "$schema"})
+    schema = rewritten(schema, lambda part: {name: each for name, each in part.items() if _is_judged(name, each)})
+    # The empty registry keeps jsonschema from fetching a $ref.
     error = best_match(validators.extend(draft, keywords)(schema, registry=Registry()).iter_errors(value))
     if error is None:
         return None
     if error.validator == "oneOf" and not error.context:
         return f"{error.json_path} fits more than one alternative of oneOf. Make them exclude each other, or use anyOf"
     return f"{error.json_path}: {error.message[:500]}"
+
+
+def _is_judged(keyword: str, value: Any) -> bool:
+    """A strict tool's schema is never refused, so it may hold keywords that mean nothing, such as a type of `float`."""
+    match keyword, value:
+        case "$schema", _:  # There jsonschema would go back to its own keywords.
+            return False
+        case "type", str():
+            return value in _TYPES
+        case "required", bool():
+            return False
+        case _:
+            return value is not None or keyword == "const"
 
 
 class _Judge:
@@ -90,11 +105,11 @@ class _Judge:
                 yield from validator.descend(value, wanted, path=name)
 
     def _matches(self, pattern: str, text: str) -> bool:
-        if without_look_around(pattern) == pattern:
+        if not self._string_matcher("pattern", pattern).is_error():  # It has no look-around, `\b` or back-reference.
             return self._allows("pattern", pattern, text)
         # Compiling writes out each repeat, and has no time limit.
         if math.prod(int(count) or 1 for count in regex.findall(r"\{(\d+)", pattern)) > MAX_REPEATS:
-            raise ValueError(f"a pattern with look-around has over {MAX_REPEATS} repeats")
+            raise ValueError(f"a pattern that no grammar can hold has over {MAX_REPEATS} repeats")
         left_s = max(self._deadline_s - time.thread_time(), 0)
         return bool(regex.search(llguidance.regex_to_lark(pattern, "dw"), text, timeout=left_s, concurrent=True))
 

@@ -2,13 +2,14 @@
 
 import json
 
+import openai
 import pytest
 
 from shoal import ShoalError
 from shoal_cli.flags import Flags
 from shoal_router.settings import RouterSettings
 from tests.router import checkpoints
-from tests.router.dialects import ARGUMENTS, HELLO, TEMPLATE, TOOLS, dialect, joined, prepared, two_calls
+from tests.router.dialects import ARGUMENTS, HELLO, TEMPLATE, TOOLS, dialect, joined, prepared, two_calls, written
 from tests.router.harness import Harness, wait_until
 
 pytestmark = pytest.mark.slow
@@ -225,3 +226,26 @@ def test_mistral_gets_call_ids_of_nine_characters_whatever_the_client_kept():
 def test_bad_flags_are_refused_at_the_start(flags, message):
     with pytest.raises(ValueError, match=message):
         RouterSettings(("a:1",), **flags)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"pattern": r"\bab\b"}, "an ab", "a cab"),
+        ({"pattern": r"^(.)\1$"}, "aa", "ab"),
+        ({"type": "float", "minimum": 1}, 1.5, 0.5),
+        ({"type": "object", "required": True, "enum": None}, {}, 1),
+    ],
+)
+def test_a_strict_call_is_judged_by_what_has_a_meaning_where_no_grammar_can_hold_it(api, say, schema, good, bad):
+    def finish_reason(value):
+        say(written("hermes", [("f", json.dumps({"v": value}))]))
+        function = {"name": "f", "parameters": {"properties": {"v": schema}}, "strict": True}
+        reply = api.chat.completions.create(
+            model="a", messages=HELLO, tools=[{"type": "function", "function": function}]
+        )
+        return reply.choices[0].finish_reason
+
+    assert finish_reason(good) == "tool_calls"
+    with pytest.raises(openai.BadRequestError, match="The call of f does not fit its schema"):
+        finish_reason(bad)

@@ -8,6 +8,10 @@ COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/gener
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 
+def required(**function):
+    return {"tools": [{"type": "function", "function": {"name": "f"} | function}], "tool_choice": "required"}
+
+
 def body_for(path, fields):
     if path == GENERATE:
         return {"text": "Hello", "sampling_params": {"seed": 1} | fields}
@@ -29,6 +33,8 @@ def body_for(path, fields):
         (GENERATE, {"min_tokens": 2}, {"min_new_tokens": 2}),
         (CHAT, {"n_predict": -1, "mirostat": 0, "tfs_z": 1.0, "top_n_sigma": -1}, {}),
         (CHAT, {"top_k": 3, "extra_body": {"top_k": 3, "trace": "a", "echo": False}}, {"top_k": 3}),
+        (CHAT, required(parameters={}) | {"max_tokens": 9}, required() | {"max_tokens": 9}),
+        (CHAT, required(strict="true") | {"max_tokens": 9}, required(strict=True) | {"max_tokens": 9}),
     ],
 )  # fmt: skip
 def test_another_servers_spelling_gives_the_same_request(router, shard, say, path, foreign, own):

@@ -155,7 +155,7 @@ class Function(JsonObject):
     name: str
     description: str | None = None
     parameters: Json | None = None
-    strict: bool | None = None
+    strict: Annotated[bool, Field(strict=False)] | None = None  # Some clients quote it.
     arguments: str | Json | None = None
 
 
@@ -186,7 +186,7 @@ class DeclaredTool(Tool):
         return pb.Tool(
             name=function.name,
             description=function.description,
-            parameters=None if function.parameters is None else json.dumps(function.parameters),
+            parameters=json.dumps(function.parameters) if function.parameters else None,
             strict=bool(function.strict or whole.get("strict") is True),
             declaration=json.dumps(whole if self.type else {"type": "function"} | whole),
         )
