@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,7 @@ from shoal_shard.engine.stages import Stages, empty_pool
 from shoal_shard.engine.table import RowTable
 from shoal_shard.engine.trace import StepTrace, order_trace
 from shoal_shard.engine.warmup import warm_up
+from shoal_shard.errors import LaunchError
 from shoal_shard.layers.parts import Parts
 from shoal_shard.link import RankLink
 from shoal_shard.memory.footprint import meta_parts
@@ -162,8 +163,7 @@ class Engine:
         )
         if self.proof.due:
             reporter.enter("proving")
-            _await_all(compiling, reporter)
-            self.proof.check_kernels(reporter.tick)
+            _prove_kernels(self.proof, compiling, reporter)
 
         reporter.enter("loading")
         fill_weights(models, folders, reporter)
@@ -197,6 +197,19 @@ class Engine:
         return Leader(
             inbox, scheduler, self.runner, peers, exchange, self.late_compilations, trace or StepTrace(), overlap
         )
+
+
+def _prove_kernels(proof: Proof, compiling: Sequence[Future[None]], reporter: Reporter) -> None:
+    try:
+        _await_all(compiling, reporter)
+    except LaunchError:
+        raise
+    except Exception:
+        # A kernel that does not compile fails its trial too, which names the flag that avoids it.
+        wait(compiling)
+        proof.check_kernels(reporter.tick)
+        raise
+    proof.check_kernels(reporter.tick)
 
 
 def _await_all(compiling: Sequence[Future[None]], reporter: Reporter) -> None:

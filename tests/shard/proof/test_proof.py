@@ -84,9 +84,11 @@ def test_a_mismatch_stops_the_start_before_the_weights_load_and_is_never_kept(to
     assert "add --plain-ops rope swiglu\n" in str(caught.value) and not proofs.exists()
 
 
-def test_a_kernel_that_raises_is_named_with_its_whole_error(toy, monkeypatch):
-    monkeypatch.setattr(CpuKernels, "rope_and_store", Mock(side_effect=RuntimeError("ptxas failed:\nline 7")))
-    with pytest.raises(ProofError, match=r"(?s)rope: It raised RuntimeError: ptxas failed:\nline 7.*--plain-ops rope"):
+@pytest.mark.parametrize(("method", "op"), [("rope_and_store", "rope"), ("sample", "sampling")])
+def test_a_kernel_that_raises_is_named_with_its_whole_error(toy, monkeypatch, method, op):
+    """Sampling is compiled before the trials, in a thread."""
+    monkeypatch.setattr(CpuKernels, method, Mock(side_effect=RuntimeError("ptxas failed:\nline 7")))
+    with pytest.raises(ProofError, match=rf"(?s){op}: It raised RuntimeError: ptxas failed:\nline 7.*--plain-ops {op}"):
         proves(toy)
 
 
