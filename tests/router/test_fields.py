@@ -1,4 +1,4 @@
-"""A field that would change the answer is obeyed or refused, under whichever server's name it comes."""
+"""A field that would change the answer is obeyed, refused or logged, under whichever server's name it comes."""
 
 import pytest
 
@@ -27,49 +27,48 @@ def body_for(path, fields):
          {"guided_json": SCHEMA}),
         (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, {"json_schema": {"type": "object"}}),
         (COMPLETIONS, {"response_format": {"type": "json_object", "schema": SCHEMA}}, {"json_schema": SCHEMA}),
-        (COMPLETIONS, {"min_new_tokens": 20}, {"min_tokens": 20}),
-        (COMPLETIONS, {"n_predict": 3, "repeat_penalty": 1.5}, {"max_tokens": 3, "repetition_penalty": 1.5}),
-        (CHAT, {"max_output_tokens": 3, "stop_sequences": ["<unk>"]}, {"max_tokens": 3, "stop": "<unk>"}),
-        (GENERATE, {"min_tokens": 2}, {"min_new_tokens": 2}),
         (CHAT, {"n_predict": -1, "mirostat": 0, "tfs_z": 1.0, "top_n_sigma": -1}, {}),
         (CHAT, {"top_k": 3, "extra_body": {"top_k": 3, "trace": "a", "echo": False}}, {"top_k": 3}),
         (CHAT, required(parameters={}) | {"max_tokens": 9}, required() | {"max_tokens": 9}),
         (CHAT, required(strict="true") | {"max_tokens": 9}, required(strict=True) | {"max_tokens": 9}),
     ],
 )  # fmt: skip
-def test_another_servers_spelling_gives_the_same_request(router, shard, say, path, foreign, own):
+def test_another_servers_spelling_gives_the_same_request(router, shard, say, caplog, path, foreign, own):
     say("Hello")
     assert [router.http(path, body_for(path, fields))[0] for fields in (foreign, own)] == [200, 200]
     assert shard.submitted[0].sampling == shard.submitted[1].sampling
+    assert "ignores" not in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "param"),
+    ("path", "body", "name"),
     [
         *((CHAT, body_for(CHAT, {name: value}), name) for name, value in [
             ("mirostat", 2), ("dry_multiplier", 0.8), ("num_beams", 4), ("system", "Be brief"), ("repeat_penalty", 0),
+            ("max_output_tokens", 10**6), ("stop_sequences", [None]),
         ]),
         (CHAT, body_for(CHAT, {"extra_body": {"chat_template_kwargs": {"a": 1}}}), "extra_body.chat_template_kwargs"),
         (COMPLETIONS, body_for(COMPLETIONS, {"sampling_params": {"temperature": 0}}), "sampling_params.temperature"),
-        (CHAT, {"messages": [*HELLO, {"role": "assistant", "content": "A", "prefix": True}]}, "messages[1].prefix"),
+        (COMPLETIONS, body_for(COMPLETIONS, {"min_new_tokens": 2, "regex": ".*"}), "min_new_tokens"),
+        (CHAT, {"messages": [*HELLO, {"role": "assistant", "content": "A", "prefix": True}]}, "messages[].prefix"),
         (GENERATE, body_for(GENERATE, {"guided_regex": "a"}), "sampling_params.guided_regex"),
         (GENERATE, body_for(GENERATE, {"cache_salt": "a"}), "sampling_params.cache_salt"),
-        (GENERATE, body_for(GENERATE, {"min_new_tokens": -1}), "min_new_tokens"),
         (GENERATE, {"text": "Hello", "temperature": 0}, "temperature"),
     ],
 )  # fmt: skip
-def test_what_would_be_ignored_is_refused_by_name(router, shard, path, body, param):
+def test_what_is_ignored_gets_an_answer_and_one_warning(router, shard, caplog, path, body, name):
     shard.script = [2]
-    status, answer = router.http(path, body)
-    assert (status, answer.get("error", {}).get("param")) == (400, param)
+    assert [router.http(path, body)[0] for _ in range(2)] == [200, 200]
+    assert caplog.text.count("which Shoal ignores") == caplog.text.count(f"the field {name},") == 1
 
 
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT, GENERATE])
 def test_either_of_sglangs_salts_keeps_requests_apart_on_every_route(router, shard, say, path):
     say("Hello")
     salts = {}, {"cache_salt": "ab"}, {"extra_key": "ab"}, {"cache_salt": "a", "extra_key": "b"}, {"extra_key": "c"}
+    salts += {"cache_salt": 0}, {"cache_salt": 7}, {"extra_key": ["c"]}
     for salt in salts:
-        router.http(path, body_for(path, {}) | salt)
+        assert router.http(path, body_for(path, {}) | salt)[0] == 200
     assert len({request.cache_salt for request in shard.submitted}) == len(salts)
 
 

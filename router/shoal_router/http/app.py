@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -83,6 +83,7 @@ class _Routes:
     def __init__(self, router: Router) -> None:
         self._router = router
         self._started = int(time.time())
+        self._warned_of: set[str] = set()
 
     async def health(self, request: web.Request) -> web.Response:
         self._router.check_serving()
@@ -111,11 +112,18 @@ class _Routes:
     async def generate(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, "", GenerateBody, GenerateReply)
 
+    def _warn_once(self, ignored: Sequence[str]) -> None:
+        for name in ignored:
+            if name not in self._warned_of:
+                self._warned_of.add(name)
+                logger.warning("A request has the field %s, which Shoal ignores. This is logged only once", name)
+
     async def _generate(
         self, request: web.Request, id_prefix: str, body_type: type[Body], reply_type: type[Reply]
     ) -> web.StreamResponse:
         request[_REQUEST_ID] = request_id = request_id_from(request.headers.get(REQUEST_ID_HEADER), id_prefix)
         asked, wanted = await read(request, body_type, self._router)
+        self._warn_once(wanted.ignored)
         reply = reply_type(self._router.fleet.model, request_id, wanted)
         answer = web.StreamResponse(headers=_EVENT_HEADERS if wanted.stream else _JSON_HEADERS)
         last_events = []

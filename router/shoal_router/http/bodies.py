@@ -2,14 +2,14 @@
 
 import json
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from shoal.limits import MAX_LOGIT_BIASES, InvalidRequest
 from shoal.options import batch, output_format
 from shoal.v1.inference_pb2 import GenerateRequest, OutputFormat, Sampling
-from shoal_router.http.unsupported import ANYWHERE, IN_OPTIONS, Neutral
+from shoal_router.http.unsupported import IGNORED, REFUSED, in_effect
 from shoal_router.http.wanted import Wanted
 from shoal_router.json_objects import Json
 from shoal_router.request import MAX_CHOICES, check_count, only_one
@@ -28,46 +28,25 @@ T = TypeVar("T")
 # Otherwise a million wrong items would make a million error records.
 Array = Annotated[list[T], Field(fail_fast=True)]
 Schema = Json | str
+Switch = Annotated[bool, Field(strict=False)]  # It may be quoted.
 
 _SAME_IN_SAMPLING = {
-    *("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty"),
-    *("logit_bias", "stop_token_ids", "ignore_eos", "seed"),
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("logit_bias", "stop_token_ids", "ignore_eos"),
 }
-_EMPTY: tuple[object, ...] = None, "", [], {}
 
 
 class JsonObject(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
-    unsupported: ClassVar[Neutral] = ANYWHERE
 
     def refuse_unsupported(self, path: str = "") -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in self.unsupported and value not in (*_EMPTY, *self.unsupported[name]):
-                allowed = "".join(f" or set it to {json.dumps(neutral)}" for neutral in self.unsupported[name])
-                raise InvalidRequest(path + name, f"is not supported; leave it out{allowed}")
-
-
-def refuse_misplaced(fields: object, path: str, home: JsonObject, where: str) -> None:
-    """Refuses the options among `fields` that `home`, which is where they are read, does not repeat."""
-    for name, value in fields.items() if isinstance(fields, dict) else ():
-        if name in type(home).model_fields:
-            harmless: tuple[object, ...] | None = (getattr(home, name),)
-        else:
-            harmless = home.unsupported.get(name)
-        if harmless is not None and value not in (*_EMPTY, *harmless):
-            raise InvalidRequest(path + name, f"is not read there; put it {where}")
+        for name in in_effect(self.model_extra, REFUSED):
+            allowed = "".join(f" or set it to {json.dumps(neutral)}" for neutral in REFUSED[name])
+            raise InvalidRequest(path + name, f"is not supported; leave it out{allowed}")
 
 
 class Options(JsonObject):
     """The fields that OpenAI's bodies have at the top, and SGLang's in `sampling_params`."""
-
-    unsupported = IN_OPTIONS
-    # The names that servers have for a field of `Sampling`. The first that is given counts.
-    synonyms: ClassVar[dict[str, tuple[str, ...]]] = {
-        "min_new_tokens": ("min_tokens", "min_new_tokens"),
-        "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
-        "stop": ("stop", "stop_sequences"),
-    }
 
     n: Count | None = None
     json_schema: Schema | None = None
@@ -77,31 +56,27 @@ class Options(JsonObject):
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[Int32, float] | None = None
     seed: Seed | None = None
     stop: str | Array[str] | None = None
-    stop_sequences: str | Array[str] | None = None
     stop_token_ids: Array[Int32] | None = None
     ignore_eos: bool | None = None
-    min_tokens: Count | None = None
-    min_new_tokens: Count | None = None
 
-    def name_of(self, field: str) -> str:
-        """The name under which a field of `Sampling` was given."""
-        names = self.synonyms.get(field, (field,))
-        return next((name for name in names if getattr(self, name) is not None), names[0])
-
-    def sampling(self, **fields: Any) -> Sampling:
+    def sampling(self, seed: int | None, **fields: Any) -> Sampling:
         check_count("logit_bias", len(self.logit_bias or ()), MAX_LOGIT_BIASES)  # A large map is slow to fill.
-        given = {field: getattr(self, self.name_of(field)) for field in (*_SAME_IN_SAMPLING, *self.synonyms)}
-        if isinstance(given["stop"], str):
-            given["stop"] = [given["stop"]]
-        if (given["seed"] or 0) >= 2**63:
-            given["seed"] -= 2**64
-        return Sampling(**given, **fields)
+        return Sampling(
+            seed=seed if seed is None or seed < 2**63 else seed - 2**64,
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            **self.model_dump(include=_SAME_IN_SAMPLING),
+            **fields,
+        )
+
+    def missing(self, elsewhere: object) -> list[str]:
+        """The options in an object where they are not read, apart from those that this one repeats."""
+        own = {name: (getattr(self, name),) for name in type(self).model_fields}
+        return in_effect(elsewhere, REFUSED | IGNORED | own)
 
     def formats(self) -> dict[str, tuple[str, Any]]:
         """For each field that can ask for a format: the kind of format, and the field's value."""
@@ -113,15 +88,14 @@ class Options(JsonObject):
 
 
 class Body(JsonObject):
-    unsupported = IN_OPTIONS
-
     stream: bool | None = None
-    cache_salt: str | None = None
-    extra_key: str | None = None  # SGLang's second salt
+    cache_salt: Any = None
+    extra_key: Any = None  # SGLang's second salt
 
     @property
     def salt(self) -> str:
-        return json.dumps([self.cache_salt or "", self.extra_key]) if self.extra_key else self.cache_salt or ""
+        salt = "" if self.cache_salt is None else self.cache_salt
+        return salt if isinstance(salt, str) and not self.extra_key else json.dumps([salt, self.extra_key])
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -142,8 +116,13 @@ class Body(JsonObject):
             logprobs=request.sampling.logprobs,
             top_logprobs=bool(request.sampling.top_logprobs),
             continuous_usage=request.continuous_usage,
+            ignored=self.ignored(),
             **self.own_wants(),
         )
+
+    @abstractmethod
+    def ignored(self) -> list[str]:
+        """The fields that would change the answer on another server, or in another place."""
 
     @abstractmethod
     def own_wants(self) -> dict[str, Any]:

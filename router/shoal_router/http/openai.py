@@ -3,38 +3,23 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 from pydantic.functional_validators import ModelWrapValidatorHandler  # Pydantic 2.10 has it only here.
 
 from shoal.limits import InvalidRequest
 from shoal.options import tool_choice
 from shoal.v1 import inference_pb2 as pb
-from shoal_router.http.bodies import (
-    Array,
-    Body,
-    Count,
-    Int32,
-    JsonObject,
-    Options,
-    Schema,
-    prompt_fields,
-    refuse_misplaced,
-)
-from shoal_router.http.unsupported import IN_A_MESSAGE, WRAPPERS
+from shoal_router.http.bodies import Array, Body, Count, Int32, JsonObject, Options, Schema, Switch, prompt_fields
+from shoal_router.http.unsupported import IGNORED, IGNORED_IN_A_MESSAGE, WRAPPERS, in_effect
 from shoal_router.json_objects import Json
 from shoal_router.request import MAX_MESSAGES
 
 OPENAI_COMPLETION_MAX_TOKENS = 16
 
 
-def _none_if_negative(limit: int | None) -> int | None:
-    """That is how llama.cpp writes "no limit"."""
-    return None if limit is None or limit < 0 else limit
-
-
 class StreamOptions(JsonObject):
     include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
+    continuous_usage_stats: Switch | None = None
 
 
 class NamedSchema(JsonObject):
@@ -63,15 +48,10 @@ class StructuredOutputs(JsonObject):
 class OpenAiBody(Body, Options):
     """What completions and chats have in common."""
 
-    synonyms = Options.synonyms | {
-        "max_new_tokens": ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
-    }
-
     stream_options: StreamOptions | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    max_output_tokens: Count | None = None
-    n_predict: Annotated[Count | None, AfterValidator(_none_if_negative)] = None
+    min_tokens: Count | None = None
     best_of: Count | None = None
     add_special_tokens: bool | None = None
     response_format: ResponseFormat | None = None
@@ -80,10 +60,14 @@ class OpenAiBody(Body, Options):
     guided_regex: str | None = None
     guided_choice: Array[str] | None = None
 
+    def ignored(self) -> list[str]:
+        extra = self.model_extra or {}
+        wrapped = [f"{wrapper}.{name}" for wrapper in WRAPPERS for name in self.missing(extra.get(wrapper))]
+        return in_effect(extra, IGNORED) + wrapped
+
     def own_wants(self) -> dict[str, Any]:
-        names = {each: self.name_of(each) for each in self.synonyms} | {"token_ids": "prompt", "batch": "prompt"}
-        if getattr(self, names["max_new_tokens"]) is None:
-            names["max_new_tokens"] = "max_tokens"
+        names = {"token_ids": "prompt", "batch": "prompt", "min_new_tokens": "min_tokens"}
+        names["max_new_tokens"] = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         names |= {kind: name for name, (kind, value) in self.formats().items() if value is not None}
         return {"names": names, "usage_chunk": bool(self.stream_options and self.stream_options.include_usage)}
 
@@ -106,10 +90,9 @@ class OpenAiBody(Body, Options):
     def _request(self, logprobs: Json, **fields: Any) -> pb.GenerateRequest:
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of", "is not supported; leave it out or set it to n")
-        for wrapper in WRAPPERS:
-            refuse_misplaced((self.model_extra or {}).get(wrapper), f"{wrapper}.", self, "at the top of the body")
+        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return pb.GenerateRequest(
-            sampling=self.sampling(**logprobs),
+            sampling=self.sampling(self.seed, max_new_tokens=max_tokens, min_new_tokens=self.min_tokens, **logprobs),
             n=self.n,
             format=self.output_format(),
             cache_salt=self.salt,
@@ -155,7 +138,7 @@ class Function(JsonObject):
     name: str
     description: str | None = None
     parameters: Json | None = None
-    strict: Annotated[bool, Field(strict=False)] | None = None  # Some clients quote it.
+    strict: Switch | None = None
     arguments: str | Json | None = None
 
 
@@ -197,8 +180,6 @@ def _without_nulls(fields: Json) -> Json:
 
 
 class Message(JsonObject):
-    unsupported = IN_A_MESSAGE
-
     role: str
     content: str | Array[TextPart] | None = None
     name: str | None = None
@@ -229,7 +210,11 @@ class ChatBody(OpenAiBody):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
     separate_reasoning: bool | None = None
-    stop_in_reasoning: bool | None = None
+    stop_in_reasoning: Switch | None = None
+
+    def ignored(self) -> list[str]:
+        names = {name for message in self.messages for name in in_effect(message.model_extra, IGNORED_IN_A_MESSAGE)}
+        return super().ignored() + [f"messages[].{name}" for name in sorted(names)]
 
     def to_request(self) -> pb.GenerateRequest:
         if self.add_special_tokens:

@@ -10,7 +10,7 @@ from aiohttp import web
 from shoal.limits import InvalidRequest
 from shoal.v1.inference_pb2 import GenerateRequest
 from shoal_router.http.bodies import Body, Options
-from shoal_router.http.unsupported import WRAPPERS
+from shoal_router.http.unsupported import IGNORED, REFUSED, WRAPPERS
 from shoal_router.http.wanted import Wanted
 from shoal_router.model import ServedModel
 from shoal_router.offload import INLINE_BYTES
@@ -54,7 +54,7 @@ def _read_large(_: ServedModel, kind: type[Body], chunks: list[bytes]) -> tuple[
 
 @cache
 def _known_fields(kind: type[Body]) -> type[msgspec.Struct]:
-    names = {*kind.model_fields, *kind.unsupported, *Options.model_fields, *WRAPPERS}
+    names = {*kind.model_fields, *REFUSED, *IGNORED, *Options.model_fields, *WRAPPERS}
     return msgspec.defstruct("Known", [(name, msgspec.Raw, msgspec.UNSET) for name in sorted(names)])
 
 

@@ -9,8 +9,9 @@ from pydantic import Field
 
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH
 from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse, TokenLogprob
-from shoal_router.http.bodies import Array, Body, Count, Int32, Options, Seed, prompt_fields, refuse_misplaced
+from shoal_router.http.bodies import Array, Body, Count, Int32, Options, Seed, prompt_fields
 from shoal_router.http.replies import Reply, finite
+from shoal_router.http.unsupported import IGNORED, in_effect
 from shoal_router.http.wanted import Wanted
 from shoal_router.http.writing import array
 from shoal_router.json_objects import Json
@@ -21,13 +22,8 @@ SGLANG_MAX_NEW_TOKENS = 128
 
 
 class SamplingParams(Options):
-    synonyms = Options.synonyms | {
-        "max_new_tokens": ("max_new_tokens",),
-        "min_new_tokens": ("min_new_tokens", "min_tokens"),
-        "seed": ("sampling_seed", "seed"),
-    }
-
     max_new_tokens: Count | None = SGLANG_MAX_NEW_TOKENS  # To SGLang, a null here is the rest of the context.
+    min_new_tokens: Count | None = None
     sampling_seed: Seed | None = None
 
 
@@ -45,18 +41,23 @@ class GenerateBody(Body):
         """Where in the prompt the scores that are asked for begin."""
         return self.logprob_start_len if self.return_logprob and self.logprob_start_len != -1 else None
 
+    def ignored(self) -> list[str]:
+        options = self.sampling_params or SamplingParams()
+        inner = [f"sampling_params.{name}" for name in in_effect(options.model_extra, IGNORED)]
+        return options.missing(self.model_extra) + inner
+
     def own_wants(self) -> dict[str, Any]:
         names = dict.fromkeys(("prompt", "token_ids", "batch"), "text" if self.input_ids is None else "input_ids")
         names["top_logprobs"] = "top_logprobs_num"
-        if options := self.sampling_params:
-            names |= {field: options.name_of(field) for field in options.synonyms}
         return {"names": names, "first_scored": self.first_scored, "token_texts": bool(self.return_text_in_logprobs)}
 
     def to_request(self) -> GenerateRequest:
         options = self.sampling_params or SamplingParams()
         options.refuse_unsupported("sampling_params.")
-        refuse_misplaced(self.model_extra, "", options, "in sampling_params")
         sampling = options.sampling(
+            options.seed if options.sampling_seed is None else options.sampling_seed,
+            max_new_tokens=options.max_new_tokens,
+            min_new_tokens=options.min_new_tokens,
             logprobs=self.return_logprob,
             prompt_logprobs=self.first_scored is not None,
             top_logprobs=self.top_logprobs_num if self.return_logprob else 0,

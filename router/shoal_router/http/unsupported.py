@@ -1,12 +1,14 @@
 """Fields of other servers that would change the output, each with the values at which it would not.
 
-Null, "", [] and {} never do. A body that supports one declares it. Any other unknown field is taken to be harmless.
+A body that supports one declares it. Any other unknown field is taken to be harmless.
 """
 
 Neutral = dict[str, tuple[object, ...]]
 
+EMPTY: tuple[object, ...] = None, "", [], {}  # These change nothing, whatever the field.
+
 # Those of OpenAI, vLLM and SGLang.
-ANYWHERE: Neutral = {
+REFUSED: Neutral = {
     **dict.fromkeys(("length_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "spaces_between_special_tokens"), (True,)),
     **dict.fromkeys(("echo", "use_beam_search", "continue_final_message", "return_hidden_states"), (False,)),
@@ -30,7 +32,8 @@ ANYWHERE: Neutral = {
     "modalities": (["text"],),
 }
 
-IN_OPTIONS: Neutral = ANYWHERE | {
+# Programs that send these count on an answer, so they get one, and the log says what was ignored.
+IGNORED: Neutral = {
     # Samplers of llama.cpp, transformers and others.
     **dict.fromkeys(("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
     **dict.fromkeys(("top_a", "smoothing_factor", "no_repeat_ngram_size", "penalty_alpha"), (0,)),
@@ -40,13 +43,23 @@ IN_OPTIONS: Neutral = ANYWHERE | {
     **dict.fromkeys(("repetition_detection", "bad_words_ids", "lora"), ()),
     # Parts of a prompt in Anthropic's API and OpenAI's Responses.
     **dict.fromkeys(("system", "instructions", "previous_response_id"), ()),
-    # What Shoal supports in another place.
+    # What Shoal supports under another name, or in another place.
+    **dict.fromkeys(("max_output_tokens", "stop_sequences"), ()),
+    **dict.fromkeys(("min_tokens", "min_new_tokens"), (0,)),
+    "n_predict": (-1,),
+    "repeat_penalty": (1,),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "structured_outputs", "guided_decoding"), ()),
     **dict.fromkeys(("max_completion_tokens", "cache_salt", "extra_key"), ()),
     "add_special_tokens": (True,),
 }
 
-IN_A_MESSAGE: Neutral = ANYWHERE | {"prefix": (False,), "partial": (False,), "images": ()}
+IGNORED_IN_A_MESSAGE: Neutral = {"prefix": (False,), "partial": (False,), "images": ()}
 
 # Objects in which options get sent to OpenAI's routes by mistake: that of OpenAI's client, and that of /generate.
 WRAPPERS = "extra_body", "sampling_params"
+
+
+def in_effect(fields: object, neutral: Neutral) -> list[str]:
+    """Those among `fields` that `neutral` lists, and that have none of its values."""
+    given = fields.items() if isinstance(fields, dict) else ()
+    return [name for name, value in given if name in neutral and value not in (*EMPTY, *neutral[name])]

@@ -13,6 +13,7 @@ class Wanted:
     top_logprobs: bool
     continuous_usage: bool
     names: Mapping[str, str]  # The sender's, for the fields of `GenerateRequest` that have others.
+    ignored: Sequence[str]  # Names from Shoal's own tables, so there are few.
     # OpenAI's:
     usage_chunk: bool = False
     echo: bool = False
