@@ -18,7 +18,8 @@ FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4",
 
 _OPTIONS = {"whitespace_pattern": WHITESPACE, "coerce_one_of": True, "json_allow_general_unicode_escapes": True}
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
-_NAMING_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+_NAMING_KEYWORDS = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
+_NAMING_KEYWORDS |= {"schemas"}  # OpenAPI's, under `components`
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "contentSchema"}
 # llguidance cannot compile the very ends of 64 bits, and counts characters in 32.
 _FAR_BOUNDS = {"minimum": -9e18, "exclusiveMinimum": -9e18, "maximum": 9e18, "exclusiveMaximum": 9e18, "maxLength": 4e9}

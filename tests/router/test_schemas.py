@@ -115,6 +115,12 @@ def test_keywords_that_constrain_nothing_pass_and_properties_may_share_their_nam
     assert "deprecated" in json_rule(schema)
 
 
+@pytest.mark.parametrize("name", ["deprecated", "uniqueItems", "contentSchema", "$vocabulary", "if", "minContains"])
+def test_a_component_may_share_a_keywords_name(name):
+    schema = {"components": {"schemas": {name: {"type": "null"}}}, "$ref": f"#/components/schemas/{name}"}
+    assert is_valid(schema, None) and not is_valid(schema, 1)
+
+
 def test_a_pattern_that_never_ends_is_given_up(monkeypatch):
     monkeypatch.setattr("shoal_router.validation.MAX_CPU_S", 0.05)
     with pytest.raises(TimeoutError):

@@ -101,8 +101,8 @@ def decode(text: str | bytes, subject: Subject) -> Tuning:
         if not can_take(product, tile):
             raise UnusableTable(f"is damaged: the kernel for {product} cannot take {tile}")
     for case, _ in file.flashinfer_is_faster:
-        if min(case.requests, case.query_length, case.kv_length) < 1:
-            raise UnusableTable(f"is damaged: {case} is empty")
+        if not all(0 < size < 2**31 for size in (case.requests, case.query_length, case.kv_length)):
+            raise UnusableTable(f"is damaged: the {case.phase} sizes must be from 1 to {2**31 - 1}")
     return Tuning(dict(file.tiles), dict(file.flashinfer_is_faster), frozenset(file.options))
 
 
