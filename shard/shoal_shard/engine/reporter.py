@@ -5,9 +5,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import FrameType
 
 from shoal.v1.common_pb2 import RankStatus
@@ -17,7 +16,6 @@ from shoal_shard.link import RankLink
 from shoal_shard.server.roster import PROFILING
 
 _REPORT_EVERY_S = 0.25
-_WAITING_CODE = str(Path(__file__).parents[1] / "parallel")
 
 
 class Reporter:
@@ -74,8 +72,8 @@ class Reporter:
                 report.death.CopyFrom(Death(what=str(error), refusal=True))
                 report.waiting = False
             else:
-                stack = traceback.extract_tb(error.__traceback__)
-                report.stack, report.waiting = "".join(traceback.format_exception(error)), _waits(stack)
+                report.stack = "".join(traceback.format_exception(error))
+                report.waiting = _waits(traceback.walk_tb(error.__traceback__))
                 report.death.CopyFrom(Death(what=f"raised {type(error).__name__}: {error}", advice=_advice(error)))
             self._link.send(RankEvent(report=report))
 
@@ -90,12 +88,12 @@ class Reporter:
 
     def _send(self, frame: FrameType) -> None:
         # SIGKILL leaves no chance to dump a stack, so every report carries one.
+        frames = [*traceback.walk_stack(frame)]
         stack = traceback.StackSummary.from_list(
-            [(each.f_code.co_filename, line, each.f_code.co_name, "") for each, line in traceback.walk_stack(frame)]
+            [(each.f_code.co_filename, line, each.f_code.co_name, "") for each, line in reversed(frames)]
         )
-        stack.reverse()
         self._time_phase()
-        self._report.progress, self._report.waiting = self._progress, _waits(stack)
+        self._report.progress, self._report.waiting = self._progress, _waits(frames)
         self._report.stack = "".join(stack.format())
         self._link.send(RankEvent(report=self._report))
 
@@ -104,9 +102,9 @@ class Reporter:
             phases[-1].duration_s = time.monotonic() - self._phase_start
 
 
-def _waits(stack: traceback.StackSummary) -> bool:
+def _waits(frames: Iterable[tuple[FrameType, int]]) -> bool:
     """gloo waits inside the collective. NCCL returns at once, and the rank waits when it next needs its device."""
-    return any(frame.filename.startswith(_WAITING_CODE) or frame.name == "synchronize" for frame in stack)
+    return any("WAITS_FOR_PEERS" in each.f_globals or each.f_code.co_name == "synchronize" for each, _ in frames)
 
 
 def _advice(error: BaseException) -> str:

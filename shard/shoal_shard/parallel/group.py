@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+WAITS_FOR_PEERS = True  # A rank whose stack is in this module is not the one to blame for a hang.
+
 # The functional collectives can be recorded on the CPU as well as captured on a GPU.
 _collectives = torch.ops._c10d_functional
 

@@ -11,6 +11,8 @@ from shoal.transport import CHANNEL_OPTIONS
 from shoal.v1.common_pb2 import StepMetadata
 from shoal.v1.pod_pb2_grpc import PodServiceStub
 
+WAITS_FOR_PEERS = True  # A rank whose stack is in this module is not the one to blame for a hang.
+
 SECRET_VARIABLE = "SHOAL_LAUNCH_SECRET"  # The supervisor sets it for its ranks. Anyone can read a command line.
 
 # Takes this shard's metadata and returns every shard's. The supervisors keep the deadline.

@@ -14,6 +14,8 @@ from shoal_shard.parallel.group import Group
 from shoal_shard.scheduler.batch import Batch, Counts
 from shoal_shard.scheduler.rows import Ints
 
+WAITS_FOR_PEERS = True  # A rank whose stack is in this module is not the one to blame for a hang.
+
 # Peers cannot know a message's length, so it starts in a frame of fixed size. Decode steps fit in that one broadcast.
 _FRAME_INTS = 2048
 _END = -1

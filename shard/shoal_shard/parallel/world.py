@@ -13,6 +13,8 @@ from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.settings import EngineSettings
 
+WAITS_FOR_PEERS = True  # A rank whose stack is in this module is not the one to blame for a hang.
+
 # The supervisors keep the deadlines, because they can tell which rank is late. A rank that timed out could not.
 _BACKSTOP = timedelta(hours=24)
 
