@@ -17,8 +17,8 @@ from tests.support.servers import Server
 REQUESTS, NEW_TOKENS, ROUNDS = 256, 240, 3
 TIMER = """
 import pathlib, sys, time
-if "shoal_shard.engine.rank" in sys.orig_argv:
-    from shoal_shard.parallel.pod import PodExchange
+if "shoal_shard.rank.main" in sys.orig_argv:
+    from shoal_shard.rank.pod import PodExchange
     exchange, times = PodExchange.__call__, []
 
     def timed(self, own):

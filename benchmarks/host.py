@@ -19,13 +19,13 @@ import torch
 
 from benchmarks.table import print_header, print_row
 from shoal.v1.shard_pb2 import RouterMessage, ShardRequest, TokenSampling
-from shoal_shard.engine.loop import Leader
-from shoal_shard.engine.startup import Engine
-from shoal_shard.link import RankLink
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.host.link import RankLink
 from shoal_shard.parallel.group import Group, Layout
-from shoal_shard.parallel.pod import alone
 from shoal_shard.parallel.world import World
-from shoal_shard.settings import EngineSettings
+from shoal_shard.rank.loop import Leader
+from shoal_shard.rank.pod import alone
+from shoal_shard.rank.startup import Engine
 
 REQUESTS = (1, 32, 256, 2560)
 STEPS = 200
@@ -56,7 +56,7 @@ def busy_leader(folder: Path, requests: int) -> Leader:
         chunked_prefill_size=2**16,
     )
     world = World(0, torch.device("cpu"), Layout(), Group(), Group())
-    with patch("shoal_shard.engine.startup.choose_capture", return_value=lambda work: lambda: None):
+    with patch("shoal_shard.rank.startup.choose_capture", return_value=lambda work: lambda: None):
         leader = Engine(settings, folder, world, Mock()).leader(alone)
     # The bias keeps the stop token from being drawn, and it is still looked for.
     sampling = TokenSampling(

@@ -17,16 +17,16 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shoal_kernels.gpu import GpuKernels
-from shoal_shard.capacity import resolve_capacity
 from shoal_shard.checkpoint.config import read_config
-from shoal_shard.engine.builder import decode_inputs
+from shoal_shard.config.capacity import resolve_capacity
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.device.builder import decode_inputs
+from shoal_shard.device.table import RowTable
 from shoal_shard.engine.stages import Stages, empty_pool
-from shoal_shard.engine.table import RowTable
 from shoal_shard.memory.footprint import meta_parts
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Layout
 from shoal_shard.scheduler.rows import RowLayout
-from shoal_shard.settings import EngineSettings
 
 CONFIGS = Path(__file__).resolve().parents[1] / "tests/data/configs"
 MODELS = ("qwen3-8b", "qwen3-0.6b", "qwen3-30b-a3b", "deepseek-v2-lite", "qwen2.5-72b-gptq-int4")

@@ -43,7 +43,7 @@ def decoding(folder: Path, **settings: Any) -> tuple[LocalShard, float]:
 
     new_tokens = (DRAFTS + 1) * (SETTLING_STEPS + STEPS + 2)
     settings |= {"context_length": sized(4096, 192), "max_total_tokens": 16384, "max_running_requests": sized(32, 1)}
-    with patch("shoal_shard.engine.startup.warm_up", timed):
+    with patch("shoal_shard.rank.startup.warm_up", timed):
         shard = LocalShard(folder, "cuda", load_format="dummy", dtype="bfloat16", **settings)
     shard.submit(request(random_prompt(128), new_tokens))
     run(shard, SETTLING_STEPS)

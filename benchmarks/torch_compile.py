@@ -15,8 +15,8 @@ from torch import Tensor
 from benchmarks.timing import replayed_s
 from shoal_kernels.interface import Kernels
 from shoal_kernels.plain import PlainKernels
-from shoal_shard.backend import select_kernels
-from shoal_shard.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.engine.backend import select_kernels
 from tests.support.card import sized
 
 LAYERS = 12  # Each has weights of its own, so that they do not stay in a cache.

@@ -10,6 +10,7 @@ from shoal_cli import serve_settings
 from shoal_cli.main import SHARD_PACKAGES
 from shoal_cli.terminal import printable, warn
 from shoal_router.settings import RouterSettings
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
 from shoal_shard.preflight.facts import HostFacts, gather_host_facts
 from shoal_shard.preflight.findings import Finding
@@ -17,7 +18,6 @@ from shoal_shard.preflight.host import check_host
 from shoal_shard.preflight.node import check_node, check_port, check_ranks
 from shoal_shard.preflight.report import describe_environment, redact
 from shoal_shard.proof.findings import remedy, worst_by_op
-from shoal_shard.settings import EngineSettings
 
 _NO_MODEL = "none"
 
@@ -63,7 +63,7 @@ def _prove(facts: HostFacts, settings: EngineSettings) -> list[Finding]:
     """A finding for each operation, from its worst trial."""
     if errors := [finding for finding in check_host(facts, settings) if finding.level == "error"]:
         return errors
-    from shoal_shard.proof.alone import prove_node
+    from shoal_shard.rank.diagnosis import prove_node
 
     faulthandler.enable(2)  # A kernel that crashes takes this process with it.
     try:

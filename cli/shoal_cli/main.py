@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import shoal
 from shoal_cli.flags import Flags
-from shoal_shard.imports import uncollected
+from shoal_shard.host.imports import uncollected
 
 # Each module is imported only when it is run. It has `run`, and either `Options` or, for several classes, `SETTINGS`.
 COMMANDS = {

@@ -12,13 +12,13 @@ from shoal_cli import serve_settings
 from shoal_cli.terminal import printable, warn
 from shoal_shard.checkpoint.config import ModelConfig, read_config
 from shoal_shard.checkpoint.locate import locate
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
-from shoal_shard.imports import uncollected
+from shoal_shard.host.imports import uncollected
 from shoal_shard.memory.explain import describe_pool, describe_rank, describe_remedies, shares
 from shoal_shard.memory.free import foresee_free_memory
 from shoal_shard.memory.plan import MemoryPlan, RankPlan
 from shoal_shard.memory.remedies import Remedy
-from shoal_shard.settings import EngineSettings
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ def make_plan(settings: EngineSettings, config: ModelConfig) -> tuple[MemoryPlan
     free, on_gpu = foresee_free_memory(settings)
     with uncollected():
         # --help and a mistake need not wait for torch.
+        from shoal_shard.engine.tuning_table import UNTUNED
         from shoal_shard.memory.planner import Planner
-        from shoal_shard.speculation.checkpoint import find_draft
-        from shoal_shard.tuning.choice import foresee_tuning, with_options
-        from shoal_shard.tuning.table import UNTUNED
+        from shoal_shard.models.draft import find_draft
+        from shoal_shard.rank.kernel_choice import foresee_tuning, with_options
 
         tuning = foresee_tuning(settings, config) if on_gpu else UNTUNED
         settings = with_options(settings, tuning)

@@ -13,10 +13,10 @@ from shoal_cli.node_health import answer_health
 from shoal_cli.serve_settings import Restarting, ShardSecurity
 from shoal_cli.shard import run_supervisor
 from shoal_router.settings import RouterSettings
-from shoal_shard.server.child import Child, describe_exit
-from shoal_shard.server.network import internal_host
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.host.child import Child, describe_exit
+from shoal_shard.host.network import internal_host
 from shoal_shard.server.supervisor import Supervisor
-from shoal_shard.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 

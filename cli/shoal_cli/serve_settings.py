@@ -6,7 +6,7 @@ from typing import Annotated
 from shoal.logs import LogSettings
 from shoal.security import ClusterSecurity
 from shoal_router.settings import RouterSettings
-from shoal_shard.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Annotated
 from shoal.logs import LogSettings
 from shoal_cli.lifetime import run_until_signalled
 from shoal_cli.serve_settings import ShardSecurity
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
-from shoal_shard.server.network import internal_host
+from shoal_shard.host.network import internal_host
 from shoal_shard.server.supervisor import Supervisor
-from shoal_shard.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 

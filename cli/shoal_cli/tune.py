@@ -8,8 +8,8 @@ from typing import Annotated, Literal, get_args
 
 from shoal_cli import serve_settings
 from shoal_cli.terminal import printable, warn
+from shoal_shard.config.settings import OPTIONS, EngineSettings, Option
 from shoal_shard.errors import LaunchError
-from shoal_shard.settings import OPTIONS, EngineSettings, Option
 from shoal_shard.tuning.timing import Deadline
 
 Part = Literal["tiles", Option, "flashinfer"]

@@ -5,15 +5,8 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from shoal.security import Tls, check_secret
+from shoal_router.text.parser_names import TOOL_CALL_PARSERS
 
-# By the names that SGLang and vLLM have for them.
-TOOL_CALL_PARSERS = {
-    **dict.fromkeys(("hermes", "qwen", "qwen25"), "hermes"),
-    **dict.fromkeys(("llama3", "llama3_json"), "llama3"),
-    "mistral": "mistral",
-    **dict.fromkeys(("deepseekv3", "deepseek_v3"), "deepseekv3"),
-    **dict.fromkeys(("deepseekv31", "deepseek_v31"), "deepseekv31"),
-}
 REASONING_PARSERS = ("none", "think", "qwen3", "deepseek-r1", "deepseek_r1", "deepseek-v3", "deepseek_v3")
 
 

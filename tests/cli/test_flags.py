@@ -2,7 +2,7 @@ import pytest
 
 from shoal_cli.flags import Flags
 from shoal_cli.main import COMMANDS, main
-from shoal_shard.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings
 
 
 def parse(line, **environment):

@@ -67,7 +67,7 @@ def test_two_machines_give_the_single_rank_tokens_and_agree_on_the_first_cause(s
         assert [json.loads(namespaces[1].python(script)) for script in scripts] == expected
 
         family = [*nodes[0].family(), *nodes[1].family()]
-        (peer,) = [process for process in nodes[1].descendants() if "shoal_shard.engine.rank" in process.cmdline()]
+        (peer,) = [process for process in nodes[1].descendants() if "shoal_shard.rank.main" in process.cmdline()]
         peer.kill()
         assert [node.exit_status() for node in nodes] == [1, 1]
         for node in nodes:

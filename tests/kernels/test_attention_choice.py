@@ -16,7 +16,7 @@ from shoal_kernels.attention.choice import (
     prefers_flashinfer,
 )
 from shoal_kernels.interface import AttentionShape, WorkLimits
-from shoal_shard.capacity import Capacity
+from shoal_shard.config.capacity import Capacity
 from tests.kernels.inputs import assert_near, exact_attention, make_attention_inputs, make_batch
 from tests.support.card import sized
 

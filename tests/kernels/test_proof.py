@@ -11,7 +11,7 @@ from shoal_kernels.plain import PlainKernels
 from shoal_kernels.proof import attention, layers, sampling
 from shoal_kernels.proof.trial import TOLERANCES, relative_error
 from shoal_kernels.swapped import OPS, SwappedKernels
-from shoal_shard.settings import Op
+from shoal_shard.config.settings import Op
 from tests.kernels.weights import random_experts, random_matrix
 
 DTYPE, CPU = torch.bfloat16, torch.device("cpu")

@@ -5,9 +5,9 @@ import pytest
 
 from shoal.blocks import BLOCK_TOKENS, block_hashes, salt_hash
 from shoal.v1.shard_pb2 import CacheReport, RouterMessage
-from shoal_shard.memory import journal
-from shoal_shard.memory.pages import PagePool
+from shoal_shard.scheduler import journal
 from shoal_shard.scheduler.inbox import Inbox
+from shoal_shard.scheduler.pages import PagePool
 
 
 def test_a_hash_covers_every_token_before_it_and_no_partial_block():

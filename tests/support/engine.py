@@ -10,10 +10,10 @@ from unittest.mock import Mock
 import torch
 
 from shoal.v1.shard_pb2 import RouterMessage, ShardRequest, TokenSampling
-from shoal_shard.engine.startup import Engine
-from shoal_shard.parallel.pod import alone
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.parallel.world import choose_device, join_world
-from shoal_shard.settings import EngineSettings
+from shoal_shard.rank.pod import alone
+from shoal_shard.rank.startup import Engine
 
 
 def random_prompt(length, seed=0, vocab_size=500):

@@ -20,7 +20,7 @@ from shoal.transport import SERVER_OPTIONS, SHUTTING_DOWN, bind
 from shoal.v1 import common_pb2 as common
 from shoal.v1 import shard_pb2 as pb
 from shoal.v1.shard_pb2_grpc import ShardServiceServicer, add_ShardServiceServicer_to_server
-from shoal_shard.memory.pages import PagePool
+from shoal_shard.scheduler.pages import PagePool
 
 FIRST_ORDINARY_TOKEN = 20
 PAGE_SIZE = 16

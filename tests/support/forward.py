@@ -10,11 +10,11 @@ import torch
 from shoal_kernels.interface import AttentionBatch
 from shoal_kernels.plain import PlainKernels
 from shoal_shard.checkpoint.config import read_config
-from shoal_shard.checkpoint.loader import load_weights
+from shoal_shard.layers.loader import load_weights
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.step import Step
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Group, Layout
-from shoal_shard.step import Step
 
 PAGE_SIZE = 16
 PAGES = torch.tensor([5, 2, 7, 1, 8, 3, 6, 4], dtype=torch.int32)

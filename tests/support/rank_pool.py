@@ -17,12 +17,12 @@ import torch.distributed as dist
 
 from shoal.v1.common_pb2 import StepMetadata
 from shoal.v1.shard_pb2 import RouterMessage
-from shoal_shard.engine.loop import follow
-from shoal_shard.engine.startup import Engine
-from shoal_shard.engine.trace import StepTrace
 from shoal_shard.parallel.group import Group, Layout
-from shoal_shard.parallel.steps import StepChannel
 from shoal_shard.parallel.world import World
+from shoal_shard.rank.loop import follow
+from shoal_shard.rank.startup import Engine
+from shoal_shard.rank.steps import StepChannel
+from shoal_shard.rank.trace import StepTrace
 from tests.support.engine import Answer, collect
 
 RANKS = 4

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shoal_router.settings import TOOL_CALL_PARSERS
+from shoal_router.text.parser_names import TOOL_CALL_PARSERS
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Finding a checkpoint, and reading its config and its weights. Only `loader` and `slices` need torch."""
+"""Finding a checkpoint, and reading its config. It imports no torch."""

@@ -1,1 +1,1 @@
-"""What runs inside a rank: its start-up, its step loop, and the device work of a step."""
+"""A batch in, tokens out: the device's work in a step, and the kernels and graphs that do it."""

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from shoal_kernels.interface import AttentionShape
 from shoal_shard.engine.graphs import Capture, Gap, Gapped
+from shoal_shard.layers.step import Step
 from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.step import Step
 
 
 def static_buffers(

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal_shard.capacity import Capacity
-from shoal_shard.engine.builder import StepInputs, decode_inputs
+from shoal_shard.config.capacity import Capacity
+from shoal_shard.device.builder import StepInputs, decode_inputs
 from shoal_shard.engine.graphs import Capture, Work
 from shoal_shard.engine.scores import score_rows
 from shoal_shard.engine.stages import Stages

@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoal_kernels.interface import Draws
-from shoal_shard.capacity import Capacity
 from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.engine.builder import StepInputs, build_step, place_tokens, place_trees
+from shoal_shard.config.capacity import Capacity
+from shoal_shard.device.builder import StepInputs, build_step, place_tokens, place_trees
+from shoal_shard.device.table import RowTable
+from shoal_shard.device.tree import accept, along, depths_of, fixed_paths
 from shoal_shard.engine.graphs import Capture
 from shoal_shard.engine.pieces import Pieces, static_buffers
 from shoal_shard.engine.scores import SCORED_AT_ONCE, score_rows
-from shoal_shard.engine.table import RowTable
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.step import KVShape
 from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.speculation.drafter import Drafter
-from shoal_shard.speculation.tree import accept, along, depths_of, fixed_paths
-from shoal_shard.step import KVShape
 
 
 def empty_pool(shape: KVShape, pages: int, page_size: int, device: torch.device) -> Tensor:

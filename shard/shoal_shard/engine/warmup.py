@@ -8,7 +8,7 @@ import numpy as np
 
 from shoal.limits import MAX_TOP_LOGPROBS
 from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
-from shoal_shard.capacity import Capacity
+from shoal_shard.config.capacity import Capacity
 from shoal_shard.engine.graphs import Capture
 from shoal_shard.engine.runner import Runner
 from shoal_shard.engine.scores import SCORED_AT_ONCE

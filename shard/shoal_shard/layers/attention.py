@@ -4,14 +4,14 @@ from torch import Tensor
 
 from shoal_kernels.interface import AttentionShape, PlannedAttention, QKNorm
 from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.config.split import Share, split_heads
 from shoal_shard.layers.linear import Linear, Projection
+from shoal_shard.layers.module import Module
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.rotary import Rotary
+from shoal_shard.layers.step import KVShape, Step
 from shoal_shard.layers.stream import Stream
-from shoal_shard.module import Module
-from shoal_shard.parallel.split import Share, split_heads
-from shoal_shard.step import KVShape, Step
 
 # Random attention averages over the context. At full strength it would make the tokens of a deep model alike, and
 # they would all choose the same experts.

@@ -12,12 +12,12 @@ from shoal_shard.layers.attention import Attention
 from shoal_shard.layers.latent_attention import LatentAttention
 from shoal_shard.layers.linear import Linear
 from shoal_shard.layers.mlp import GatedMLP
+from shoal_shard.layers.module import Module
 from shoal_shard.layers.moe import MixtureOfExperts
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.step import Plans, Step
 from shoal_shard.layers.stream import Stream
-from shoal_shard.module import Module
-from shoal_shard.step import Plans, Step
 
 
 class DecoderLayer(Module):

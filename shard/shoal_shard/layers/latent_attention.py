@@ -4,15 +4,15 @@ from torch import Tensor
 
 from shoal_kernels.interface import AttentionShape, LatentShape, PlannedLatentAttention
 from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.config.split import Share, split
 from shoal_shard.layers.attention import DUMMY_OUTPUT_GAIN
 from shoal_shard.layers.linear import Linear, Projection, Unpacked
+from shoal_shard.layers.module import Module
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.rotary import Rotary
+from shoal_shard.layers.step import KVShape, Step
 from shoal_shard.layers.stream import Stream
-from shoal_shard.module import Module
-from shoal_shard.parallel.split import Share, split
-from shoal_shard.step import KVShape, Step
 
 LATENT_NORM_EPS = 1e-6  # whatever `rms_norm_eps` says, as in DeepSeek's code
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from shoal_kernels.linear.plain import dequantize
 from shoal_kernels.matrix import Matrix
 from shoal_shard.checkpoint.packing import Form, Fp8Form, Int4Form
-from shoal_shard.checkpoint.slices import Slice, Stored
+from shoal_shard.config.split import Share
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.slices import Slice, Stored
 from shoal_shard.layers.weights.base import Cut, Source, Weight, blank_bias
 from shoal_shard.layers.weights.forms import make_weight
-from shoal_shard.parallel.split import Share
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from shoal_shard.config.split import Share, spread
 from shoal_shard.layers.linear import Linear, Projection
+from shoal_shard.layers.module import Module
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.stream import Stream
-from shoal_shard.module import Module
-from shoal_shard.parallel.split import Share, spread
 
 
 class GatedMLP(Module):

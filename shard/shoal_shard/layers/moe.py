@@ -13,13 +13,13 @@ from shoal_kernels.interface import Routing
 from shoal_kernels.matrix import Experts
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.packing import Fp8Form
-from shoal_shard.checkpoint.slices import Slice, Stored
+from shoal_shard.config.split import Share, split_experts
 from shoal_shard.layers.linear import Projection, Unpacked
 from shoal_shard.layers.mlp import GatedMLP
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.slices import Slice, Stored
 from shoal_shard.layers.weights.base import Cut, Source, blank_bias
 from shoal_shard.layers.weights.forms import make_weight
-from shoal_shard.parallel.split import Share, split_experts
 
 
 @dataclass(frozen=True)

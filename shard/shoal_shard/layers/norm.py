@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from shoal_shard.checkpoint.slices import Slice, Stored
+from shoal_shard.config.split import Share
 from shoal_shard.layers.parts import Parts
-from shoal_shard.parallel.split import Share
+from shoal_shard.layers.slices import Slice, Stored
 
 
 class RMSNorm(Stored):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from shoal_shard.checkpoint.rope import LinearScaling, Llama3Scaling, RopeConfig, Scaling, YarnScaling
+from shoal_shard.layers.module import Module
 from shoal_shard.layers.parts import Parts
-from shoal_shard.module import Module
 
 
 class Rotary(Module):

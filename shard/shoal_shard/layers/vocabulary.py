@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal_shard.checkpoint.slices import Slice, Stored
+from shoal_shard.config.split import Share, split
 from shoal_shard.layers.parts import ALIGNED, Parts
-from shoal_shard.parallel.split import Share, split
+from shoal_shard.layers.slices import Slice, Stored
 
 
 class TokenMatrix(Stored):

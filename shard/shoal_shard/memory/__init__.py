@@ -1,1 +1,1 @@
-"""What goes where in a rank's memory: the plan made before loading, and the pages handed out after it."""
+"""Whether a launch fits: the plan that is made before loading."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from shoal_shard.config.sizes import show_bytes
 from shoal_shard.memory.plan import MemoryPlan, RankPlan
 from shoal_shard.memory.remedies import Remedy
-from shoal_shard.memory.sizes import show_bytes
 
 
 def shares(rank: RankPlan) -> dict[str, int]:

@@ -7,20 +7,20 @@ import torch
 
 from shoal.limits import MAX_TOP_LOGPROBS
 from shoal_kernels.interface import WorkLimits
-from shoal_shard.backend import choose_dtype, require_flashinfer, select_kernels
-from shoal_shard.capacity import Capacity, resolve_capacity
 from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.config.capacity import Capacity, resolve_capacity
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.engine.backend import choose_dtype, require_flashinfer, select_kernels
 from shoal_shard.engine.pieces import static_buffers
 from shoal_shard.engine.scores import SCORED_AT_ONCE
+from shoal_shard.engine.tuning_table import UNTUNED, Tuning
 from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.plan import Footprint
+from shoal_shard.models.draft import DraftCheckpoint
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.proof.trials import Samples, proof_bytes
 from shoal_shard.scheduler.rows import RowLayout
-from shoal_shard.settings import EngineSettings
-from shoal_shard.speculation.checkpoint import DraftCheckpoint
-from shoal_shard.tuning.table import UNTUNED, Tuning
 
 # Allowances for what CUDA takes outside any tensor. A start on a GPU logs how the plan compares with the truth.
 _LIBRARY_BYTES = 256 * 2**20  # cuBLAS's workspaces, and kernels that are loaded on first use

@@ -2,12 +2,12 @@
 
 import os
 
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.sizes import parse_free_memory
 from shoal_shard.errors import LaunchError
-from shoal_shard.memory.host import host_free_bytes
-from shoal_shard.memory.nvml import describe_holders, read_driver, visible_gpus
+from shoal_shard.host.memory import host_free_bytes
+from shoal_shard.host.nvml import describe_holders, read_driver, visible_gpus
 from shoal_shard.memory.plan import FreeMemory
-from shoal_shard.memory.sizes import parse_free_memory
-from shoal_shard.settings import EngineSettings
 
 # Allowances for what a rank takes before it plans. A real start measures instead.
 CUDA_CONTEXT_BYTES = 640 * 2**20

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from shoal_shard.memory.sizes import show_bytes
+from shoal_shard.config.sizes import show_bytes
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
-from shoal_shard.capacity import Capacity, resolve_capacity
+from shoal_shard.config.capacity import Capacity, resolve_capacity
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.sizes import show_bytes
 from shoal_shard.errors import LaunchError
-from shoal_shard.memory.sizes import show_bytes
 from shoal_shard.scheduler.rows import RowLayout
-from shoal_shard.settings import EngineSettings
 
 CPU_POOL_BYTES = 2 * 2**30  # A host's memory is shared with everything else, so by default the pool stays modest.
 LEAST_CONTEXT = 256  # Memory that allows only a shorter context than this does not count as a fit.

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shoal_shard.backend import choose_dtype
-from shoal_shard.capacity import Capacity
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.packing import choose_packing
+from shoal_shard.config.capacity import Capacity
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.engine.backend import choose_dtype
+from shoal_shard.engine.tuning_table import UNTUNED, Tuning
 from shoal_shard.memory.footprint import RankSizer, size_ranks
 from shoal_shard.memory.plan import Footprint, FreeMemory, MemoryPlan, plan_launch
 from shoal_shard.memory.remedies import Remedy, find_remedies
-from shoal_shard.settings import EngineSettings
-from shoal_shard.speculation.checkpoint import DraftCheckpoint
-from shoal_shard.tuning.table import UNTUNED, Tuning
+from shoal_shard.models.draft import DraftCheckpoint
 
 # Remedies mostly turn these, and the model need not be built again for them.
 _NOT_IN_THE_MODEL = (

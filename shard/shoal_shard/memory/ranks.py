@@ -7,22 +7,22 @@ from dataclasses import astuple, replace
 
 import torch
 
-from shoal_shard.capacity import Capacity
 from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.config.capacity import Capacity
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.sizes import parse_free_memory
+from shoal_shard.engine.tuning_table import Tuning
 from shoal_shard.errors import LaunchError
+from shoal_shard.host.memory import host_free_bytes
+from shoal_shard.host.nvml import describe_holders, read_driver
 from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.explain import describe_pool, describe_rank, describe_refusal
 from shoal_shard.memory.footprint import RankSizer
 from shoal_shard.memory.free import ranks_on_gpu
-from shoal_shard.memory.host import host_free_bytes
-from shoal_shard.memory.nvml import describe_holders, read_driver
 from shoal_shard.memory.plan import Footprint, FreeMemory, MemoryPlan, plan_launch
 from shoal_shard.memory.planner import Planner
-from shoal_shard.memory.sizes import parse_free_memory
+from shoal_shard.models.draft import DraftCheckpoint
 from shoal_shard.parallel.world import World
-from shoal_shard.settings import EngineSettings
-from shoal_shard.speculation.checkpoint import DraftCheckpoint
-from shoal_shard.tuning.table import Tuning
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
 from shoal_shard.memory.plan import LEAST_CONTEXT, FreeMemory, MemoryPlan
-from shoal_shard.settings import EngineSettings
 
 Change = dict[str, Any]  # settings by name
 Replan = Callable[[EngineSettings, Sequence[FreeMemory]], MemoryPlan]

@@ -6,12 +6,12 @@ from itertools import chain
 from torch import Tensor, nn
 
 from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.checkpoint.slices import Stored
 from shoal_shard.layers.decoder import Decoder, DecoderLayer
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.slices import Stored
+from shoal_shard.layers.step import Step
 from shoal_shard.layers.vocabulary import TokenMatrix
-from shoal_shard.step import Step
 
 
 def held_bytes(model: nn.Module) -> int:

@@ -4,17 +4,17 @@ import torch
 from torch import Tensor
 
 from shoal_shard.checkpoint.config import NEXTN, ModelConfig
-from shoal_shard.checkpoint.slices import Stored
+from shoal_shard.config.split import Share, spread
 from shoal_shard.errors import LaunchError
 from shoal_shard.layers.decoder import Decoder
 from shoal_shard.layers.linear import Linear, Projection
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.rotary import Rotary
+from shoal_shard.layers.slices import Stored
+from shoal_shard.layers.step import Step
 from shoal_shard.models.causal_lm import CausalLM, held_bytes
 from shoal_shard.models.deepseek import deepseek_layer
-from shoal_shard.parallel.split import Share, spread
-from shoal_shard.step import Step
 
 
 class NextN(Stored):

@@ -1,1 +1,1 @@
-"""How work is divided among ranks, and how they talk."""
+"""Process groups, and how ranks join them."""

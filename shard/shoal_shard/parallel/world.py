@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from shoal.v1.launch_pb2 import RankLaunch
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.group import Group, Layout
-from shoal_shard.settings import EngineSettings
 
 WAITS_FOR_PEERS = True  # A rank whose stack is in this module is not the one to blame for a hang.
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal_shard.memory.sizes import show_bytes
+from shoal_shard.config.sizes import show_bytes
 from shoal_shard.preflight.findings import Finding
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)

@@ -13,8 +13,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shoal_shard.host.stored import cache_folder
+
 if TYPE_CHECKING:
-    from shoal_shard.memory.nvml import Driver, Gpu
+    from shoal_shard.host.nvml import Driver, Gpu
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,10 @@ class HostFacts:
     open_files: int
 
 
-def cache_folder() -> Path:
-    """Holds everything that is compiled or measured once and kept between starts."""
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "shoal"  # noqa: PTH111 (no home)
-
-
 def gather_host_facts() -> HostFacts:
     driver, gpus = None, []
     if find_spec("pynvml") and find_spec("psutil"):
-        from shoal_shard.memory.nvml import read_driver, visible_gpus
+        from shoal_shard.host.nvml import read_driver, visible_gpus
 
         driver = read_driver()
         gpus = visible_gpus(driver.gpus, os.environ) if driver else []

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from shoal_shard.memory.sizes import show_bytes
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.sizes import show_bytes
 from shoal_shard.preflight.facts import HostFacts, TorchBuild
 from shoal_shard.preflight.findings import Finding, Level
-from shoal_shard.settings import EngineSettings
 
 _LEAST_DRIVER = {12: 525, 13: 580}  # by major version of CUDA; any minor version runs on these
 _WHEELS = {12: "cu126", 13: "cu130"}

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from shoal.v1.launch_pb2 import RankLaunch, Welcome
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.host.child import Child, describe_exit
 from shoal_shard.preflight.devices import check_peer_copies
 from shoal_shard.preflight.facts import HostFacts, gather_host_facts
 from shoal_shard.preflight.findings import Finding, enforce
 from shoal_shard.preflight.host import check_host, uses_gpu
-from shoal_shard.server.child import Child, describe_exit
-from shoal_shard.settings import EngineSettings
 
 PROBE_TIMEOUT_S = 120
 _PROBE = "shoal_shard.preflight.probe"
@@ -72,7 +72,7 @@ def check_port(host: str, port: int, flag: str) -> Finding:
 
 def check_ranks(settings: EngineSettings, dtype: str) -> list[Finding]:
     """Starts this node's ranks without a model, and has them run the checks of a real start."""
-    from shoal_shard.server.network import interface_of, listen  # It needs psutil, which a router may lack.
+    from shoal_shard.host.network import interface_of, listen  # It needs psutil, which a router may lack.
 
     alone = replace(settings, tp=len(settings.local_ranks), dp=1, nnodes=1, node_rank=0, free_memory=None)
     findings: list[Finding] = []

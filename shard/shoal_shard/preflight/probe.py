@@ -10,11 +10,11 @@ from itertools import permutations
 import torch
 
 from shoal.v1.launch_pb2 import RankLaunch
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.world import choose_device
 from shoal_shard.preflight.findings import Finding
 from shoal_shard.preflight.rank import check_device, join_and_check
-from shoal_shard.settings import EngineSettings
 
 
 def copy_between_peers(gpus: int) -> tuple[int, list[str]]:

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from shoal.v1.launch_pb2 import RankLaunch
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.parallel.group import Group
 from shoal_shard.parallel.world import World, join_world
 from shoal_shard.preflight.devices import AllReduce, Card, check_all_reduce, check_card, nccl_transports
 from shoal_shard.preflight.findings import Finding
 from shoal_shard.preflight.nccl_log import read_own_log
-from shoal_shard.settings import EngineSettings
 
 _ELEMENTS = 2**20
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import metadata
 
 import shoal
-from shoal_shard.memory.sizes import show_bytes
+from shoal_shard.config.sizes import show_bytes
 from shoal_shard.preflight.facts import HostFacts
 
 _PACKAGES = ("torch", "triton", "flashinfer-python", "nvidia-ml-py", "transformers", "grpcio", "protobuf", "numpy")

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
-from shoal_shard.settings import EngineSettings
 
 # For what --plain-ops does not name.
 _OTHER_FLAGS = {

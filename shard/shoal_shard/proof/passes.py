@@ -11,9 +11,8 @@ import torch
 import shoal_kernels
 import shoal_shard
 from shoal_kernels.cpu import processor
-from shoal_shard.memory.nvml import read_driver
-from shoal_shard.preflight.facts import cache_folder
-from shoal_shard.stored import digest, source_digest, write_whole
+from shoal_shard.host.nvml import read_driver
+from shoal_shard.host.stored import cache_folder, digest, source_digest, write_whole
 
 log = logging.getLogger(__name__)
 

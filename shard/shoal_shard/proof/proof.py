@@ -10,16 +10,16 @@ import torch
 
 from shoal_kernels.proof.trial import Trial, type_name
 from shoal_kernels.swapped import OPS
-from shoal_shard.capacity import Capacity
-from shoal_shard.checkpoint.loader import load_dummy
+from shoal_shard.config.capacity import Capacity
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.engine.runner import Runner
+from shoal_shard.layers.loader import load_dummy
 from shoal_shard.layers.parts import Parts
 from shoal_shard.parallel.world import World
 from shoal_shard.proof import replays
 from shoal_shard.proof.findings import ProofError, Result
 from shoal_shard.proof.passes import PassFile, hardware_name, surroundings
 from shoal_shard.proof.trials import Models, Samples, list_trials
-from shoal_shard.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 

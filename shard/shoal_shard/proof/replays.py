@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
 from shoal_kernels.proof.trial import relative_error, worst_error
-from shoal_shard.capacity import Capacity
+from shoal_shard.config.capacity import Capacity
 from shoal_shard.engine.runner import Runner
 from shoal_shard.scheduler.batch import Batch
 from shoal_shard.scheduler.outbox import Outbox

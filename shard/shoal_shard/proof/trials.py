@@ -8,8 +8,7 @@ from shoal_kernels.matrix import Matrix
 from shoal_kernels.proof import attention, layers, sampling
 from shoal_kernels.proof.layers import matrix_name
 from shoal_kernels.proof.trial import COMPARING_BYTES, Trial
-from shoal_shard.capacity import Capacity
-from shoal_shard.checkpoint.slices import Stored
+from shoal_shard.config.capacity import Capacity
 from shoal_shard.layers.attention import Attention
 from shoal_shard.layers.decoder import DecoderLayer
 from shoal_shard.layers.latent_attention import LatentAttention
@@ -17,6 +16,7 @@ from shoal_shard.layers.linear import Linear
 from shoal_shard.layers.mlp import GatedMLP
 from shoal_shard.layers.moe import MixtureOfExperts
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.slices import Stored
 from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.nextn import NextN
 

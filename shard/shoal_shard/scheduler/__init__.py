@@ -1,1 +1,1 @@
-"""Which tokens run in each step. Plain Python and NumPy: nothing here touches a device."""
+"""Which tokens run in each step, and in which pages. Plain Python and NumPy: nothing here touches a device."""

@@ -3,7 +3,7 @@
 import grpc
 
 from shoal.v1.shard_pb2 import ShardMessage
-from shoal_shard.memory.journal import CacheWatch
+from shoal_shard.scheduler.journal import CacheWatch
 
 
 class Outbox:

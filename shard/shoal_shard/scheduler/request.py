@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
-from shoal_shard.memory.pages import Lease
 from shoal_shard.scheduler.grammar import Constraint
 from shoal_shard.scheduler.outbox import Outbox
+from shoal_shard.scheduler.pages import Lease
 
 
 @dataclass(eq=False, slots=True)

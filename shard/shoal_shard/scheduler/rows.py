@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS
-from shoal_shard.capacity import Capacity
+from shoal_shard.config.capacity import Capacity
 from shoal_shard.scheduler.request import Request
 
 Ints = NDArray[np.int32]

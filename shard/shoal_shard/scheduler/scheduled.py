@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shoal_shard.capacity import Capacity
+from shoal_shard.config.capacity import Capacity
 from shoal_shard.scheduler.batch import Batch, Trees
 from shoal_shard.scheduler.decoders import Decoders
 from shoal_shard.scheduler.grammar import Constraint

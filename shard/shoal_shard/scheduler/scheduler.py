@@ -12,11 +12,11 @@ returns to the front of the queue. So the oldest request always advances, and no
 
 from collections import OrderedDict
 
-from shoal_shard.capacity import Capacity
-from shoal_shard.memory.pages import Lease, PagePool
+from shoal_shard.config.capacity import Capacity
 from shoal_shard.scheduler.batch import Outcome
 from shoal_shard.scheduler.decoders import Decoders
 from shoal_shard.scheduler.delivery import Scores, deliver_one_each, deliver_run, hand_out_scores
+from shoal_shard.scheduler.pages import Lease, PagePool
 from shoal_shard.scheduler.request import Request
 from shoal_shard.scheduler.rows import Ints, RowLayout
 from shoal_shard.scheduler.scheduled import Filling, Scheduled

@@ -7,7 +7,7 @@ import threading
 import pynvml
 
 from shoal.v1.common_pb2 import RankStatus
-from shoal_shard.memory.nvml import read_driver, visible_gpus
+from shoal_shard.host.nvml import read_driver, visible_gpus
 
 _READ_EVERY_S = 1.0
 

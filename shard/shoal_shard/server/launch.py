@@ -20,22 +20,22 @@ from shoal.v1.common_pb2 import (
     ShardState,
 )
 from shoal.v1.launch_pb2 import NodeMessage, RankCommand, RankEvent, RankLaunch, RankReport, Welcome
-from shoal_shard.background import in_thread
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.checkpoint.locate import locate, text_files
 from shoal_shard.checkpoint.packing import choose_packing
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.split import split_heads
 from shoal_shard.errors import LaunchError
-from shoal_shard.parallel.split import split_heads
+from shoal_shard.host.background import in_thread
+from shoal_shard.host.network import interface_of, internal_host, listen
 from shoal_shard.preflight.node import preflight
 from shoal_shard.server.front import Front
 from shoal_shard.server.gpus import GpuMeter
-from shoal_shard.server.network import interface_of, internal_host, listen
 from shoal_shard.server.nodes import connect_nodes, introduce, launch_secret
 from shoal_shard.server.pod import PodHub
 from shoal_shard.server.process import RankProcess
 from shoal_shard.server.progress import StartupProgress
 from shoal_shard.server.roster import Roster
-from shoal_shard.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from shoal.security import ClusterSecurity, bearer, interceptors
 from shoal.transport import CHANNEL_OPTIONS, SERVER_OPTIONS, bind, join_address
 from shoal.v1 import launch_pb2_grpc
 from shoal.v1.launch_pb2 import Hello, NodeMessage, Welcome
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
-from shoal_shard.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 

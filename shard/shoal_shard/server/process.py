@@ -15,10 +15,9 @@ import psutil
 from shoal.logs import LogSettings
 from shoal.v1.common_pb2 import Phase, RankStatus
 from shoal.v1.launch_pb2 import Death, RankCommand, RankEvent, RankReport
-from shoal_shard.link import frame, read_event
-from shoal_shard.parallel.pod import SECRET_VARIABLE
+from shoal_shard.host.child import Child, describe_exit
+from shoal_shard.host.link import SECRET_VARIABLE, frame, read_event
 from shoal_shard.preflight.nccl_log import NcclLog
-from shoal_shard.server.child import Child, describe_exit
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class RankProcess:
             arguments = [logs.log_level, logs.log_format, *map(str, (rank, *fds))]
             spins = {} if os.environ.keys() & {*_SPINS, "OMP_WAIT_POLICY"} else _SPINS
             env = spins | self.nccl_log.variables | {SECRET_VARIABLE: secret or ""}
-            self.child = Child("shoal_shard.engine.rank", arguments, [*fds, self.nccl_log.fd, *inherited_fds], env)
+            self.child = Child("shoal_shard.rank.main", arguments, [*fds, self.nccl_log.fd, *inherited_fds], env)
         status = RankStatus(rank=rank, host=socket.gethostname(), pid=self.child.process.pid)
         status.phases.append(Phase(name="starting"))
         self.report = RankReport(status=status)

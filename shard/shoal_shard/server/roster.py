@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 from shoal.v1.common_pb2 import RankStatus
 from shoal.v1.launch_pb2 import Death, RankReport
+from shoal_shard.host.link import PROFILING
 
 DEFAULT_WATCHDOG_S = 30.0
 # A death breaks its peers' collectives, and their errors can arrive first. They wait this long for a better cause.
 FOLLOW_ON_GRACE_S = 1.0
 _SILENT_AFTER_S = 1.0
-PROFILING = "profiling"  # The phase of a rank that is starting or writing a trace, and so holds up the others.
 
 
 @dataclass(frozen=True)

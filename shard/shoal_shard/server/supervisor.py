@@ -13,12 +13,12 @@ from shoal.logs import LogSettings
 from shoal.security import ClusterSecurity, warn_if_open
 from shoal.transport import join_address
 from shoal.v1.common_pb2 import SHARD_STATE_SERVING
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
+from shoal_shard.host.network import published_host
 from shoal_shard.server.front import Front
 from shoal_shard.server.launch import Launch
-from shoal_shard.server.network import published_host
 from shoal_shard.server.restarts import Restarts
-from shoal_shard.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 

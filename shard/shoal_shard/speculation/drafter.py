@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from shoal_shard.engine.builder import StepInputs
+from shoal_shard.device.builder import StepInputs
 
 
 class Drafter(Protocol):

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from shoal_kernels.interface import Draws, Tree
 from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.engine.builder import Placement, StepInputs, build_step, decode_inputs, place_tokens
-from shoal_shard.engine.table import RowTable
+from shoal_shard.config.drafts import DraftShape
+from shoal_shard.device.builder import Placement, StepInputs, build_step, decode_inputs, place_tokens
+from shoal_shard.device.table import RowTable
+from shoal_shard.device.tree import along, prune
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.step import Step
 from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.nextn import NextN
-from shoal_shard.speculation.shape import DraftShape
-from shoal_shard.speculation.tree import along, prune
-from shoal_shard.step import Step
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""What `shoal tune` measures, the table that keeps it, and the one choice of kernels that all ranks make from it."""
+"""`shoal tune`: it times the alternatives on this card, and writes the table that a start then reads."""

@@ -9,7 +9,7 @@ from shoal_kernels.attention import flashinfer, measure
 from shoal_kernels.attention.choice import PHASES, Case, cases_to_measure
 from shoal_kernels.attention.gpu import plan_triton
 from shoal_kernels.interface import AttentionShape
-from shoal_shard.capacity import Capacity
+from shoal_shard.config.capacity import Capacity
 from shoal_shard.layers.parts import Parts
 from shoal_shard.tuning.timing import Timing
 

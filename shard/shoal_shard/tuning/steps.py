@@ -5,12 +5,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.engine.runner import Runner
-from shoal_shard.engine.startup import Engine
 from shoal_shard.proof.replays import request_pages, request_steps
+from shoal_shard.rank.startup import Engine
 from shoal_shard.scheduler.batch import Batch
 from shoal_shard.scheduler.rows import as_ints
-from shoal_shard.settings import EngineSettings
 
 _REQUESTS = 1, 8, 32
 _PROMPT_TOKENS = 32, 256

@@ -11,26 +11,35 @@ import torch
 from shoal_kernels.attention.choice import PHASES, obstacle
 from shoal_kernels.interface import FlashInferError
 from shoal_kernels.linear.tiles import ruled_tile
-from shoal_shard.backend import choose_dtype
-from shoal_shard.capacity import resolve_capacity
 from shoal_shard.checkpoint.config import read_config
-from shoal_shard.checkpoint.loader import load_dummy
 from shoal_shard.checkpoint.locate import locate
-from shoal_shard.engine.compiling import use_kernel_cache
-from shoal_shard.engine.startup import Tryout
-from shoal_shard.engine.tryout import lone_world, try_out
+from shoal_shard.config.capacity import resolve_capacity
+from shoal_shard.config.settings import EngineSettings, Option
+from shoal_shard.engine.backend import choose_dtype
+from shoal_shard.engine.tuning_table import (
+    UNTUNED,
+    Tuning,
+    UnusableTable,
+    is_replaceable,
+    read_table,
+    table_path,
+    write_table,
+)
 from shoal_shard.errors import LaunchError
+from shoal_shard.layers.loader import load_dummy
 from shoal_shard.memory.footprint import TELLING_LAYERS, meta_parts
+from shoal_shard.models.draft import find_draft
 from shoal_shard.models.registry import build_model
 from shoal_shard.preflight.findings import enforce
 from shoal_shard.preflight.rank import check_device
 from shoal_shard.proof.findings import ProofError, worst_by_op
 from shoal_shard.proof.trials import Samples
-from shoal_shard.settings import EngineSettings, Option
-from shoal_shard.speculation.checkpoint import find_draft
-from shoal_shard.tuning import attention, builds, steps, tiles
-from shoal_shard.tuning.choice import Lacks, can_chain, card_subject, narrow
-from shoal_shard.tuning.table import UNTUNED, Tuning, UnusableTable, is_replaceable, read_table, table_path, write_table
+from shoal_shard.rank import flashinfer_builds
+from shoal_shard.rank.compiling import use_kernel_cache
+from shoal_shard.rank.kernel_choice import Lacks, can_chain, card_subject, narrow
+from shoal_shard.rank.startup import Tryout
+from shoal_shard.rank.tryout import lone_world, try_out
+from shoal_shard.tuning import attention, steps, tiles
 from shoal_shard.tuning.timing import Deadline, Timing, is_worth_keeping
 
 
@@ -105,12 +114,12 @@ class Tuner:
             return None
         self._row("flashinfer", "building", "its modules take minutes of nvcc, unless they are on disk")
         gc.collect()  # The last engine that was timed has the card's memory.
-        modules = builds.modules_for(config, find_draft(settings, config), parts.kv_dtype)
+        modules = flashinfer_builds.modules_for(config, find_draft(settings, config), parts.kv_dtype)
         context_length = min(settings.context_length or config.max_context, config.max_context)
         verdicts = {}
         try:
             attention.build_modules(modules, parts, settings.page_size)
-            builds.note_built(self._subject.card, parts.dtype, modules, PHASES)
+            flashinfer_builds.note_built(self._subject.card, parts.dtype, modules, PHASES)
             for case, timing in attention.race(shapes, parts, resolve_capacity(settings, context_length, on_gpu=True)):
                 verdicts[case] = timing.faster
                 self._row("flashinfer", "kept" if timing.faster else "off", str(timing))

@@ -131,7 +131,8 @@ def hub():
 
 LOCATE_EACH = """
 import json, sys
-from shoal_shard.checkpoint import config, locate
+from shoal_shard.checkpoint import config
+from shoal_shard.checkpoint import locate
 from shoal_shard.errors import LaunchError
 for name, weights, revision in json.loads(sys.argv[1]):
     try:

@@ -11,7 +11,7 @@ from itertools import combinations
 
 import pytest
 
-from shoal_shard.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings
 from tests.support.engine import LocalShard, random_prompt, request
 from tests.support.rank_pool import RankPool, Script
 

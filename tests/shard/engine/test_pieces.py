@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from shoal_shard.capacity import resolve_capacity
+from shoal_shard.config.capacity import resolve_capacity
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.engine.graphs import choose_capture
 from shoal_shard.scheduler.batch import Counts
 from shoal_shard.scheduler.shape import shape_step
-from shoal_shard.settings import EngineSettings
 from tests.support.engine import LocalShard, random_prompt, request
 from tests.support.models import reference_logits
 

@@ -1,7 +1,7 @@
 import pytest
 
+from shoal_shard.config.split import split, split_heads
 from shoal_shard.errors import LaunchError
-from shoal_shard.parallel.split import split, split_heads
 
 
 def spans(shares):

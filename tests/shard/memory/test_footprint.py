@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from shoal_shard.capacity import resolve_capacity
 from shoal_shard.checkpoint.config import read_config
+from shoal_shard.config.capacity import resolve_capacity
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.memory.footprint import RankSizer, meta_parts, size_ranks
 from shoal_shard.memory.plan import FreeMemory
 from shoal_shard.memory.planner import Planner
 from shoal_shard.parallel.group import Group, Layout
-from shoal_shard.settings import EngineSettings
 from tests.support.card import is_simulated
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engine import LocalShard, random_prompt, request

@@ -5,11 +5,12 @@ import psutil
 import pytest
 import torch
 
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
-from shoal_shard.memory import nvml, ranks
+from shoal_shard.host import nvml
+from shoal_shard.host.memory import host_free_bytes
+from shoal_shard.memory import ranks
 from shoal_shard.memory.free import foresee_free_memory
-from shoal_shard.memory.host import host_free_bytes
-from shoal_shard.settings import EngineSettings
 from tests.support.nvml import GIB, MIB, FakeCard, fake_nvml
 
 CARDS = FakeCard("GPU-aa11", 10 * GIB), FakeCard("GPU-ab22", 20 * GIB), FakeCard("GPU-cc33", 30 * GIB)

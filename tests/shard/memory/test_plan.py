@@ -1,9 +1,9 @@
 import pytest
 
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.sizes import parse_free_memory
 from shoal_shard.errors import LaunchError
 from shoal_shard.memory.plan import Footprint, FreeMemory, plan_launch
-from shoal_shard.memory.sizes import parse_free_memory
-from shoal_shard.settings import EngineSettings
 
 MIB, GIB = 2**20, 2**30
 

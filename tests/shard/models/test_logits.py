@@ -6,8 +6,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoModelForCausalLM
 
 from shoal_kernels.plain import PlainKernels
-from shoal_shard.checkpoint.loader import load_dummy
 from shoal_shard.checkpoint.locate import locate
+from shoal_shard.layers.loader import load_dummy
 from tests.support.checkpoints import ABSENT, write_config
 from tests.support.forward import (
     TOKENS,

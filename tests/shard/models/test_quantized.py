@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shoal_shard.checkpoint.loader import load_dummy
 from shoal_shard.errors import LaunchError
+from shoal_shard.layers.loader import load_dummy
 from shoal_shard.layers.weights.int4 import Int4Weight
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.forward import (

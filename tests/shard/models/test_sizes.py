@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from shoal_kernels.plain import PlainKernels
 from shoal_shard.checkpoint.config import ARCHITECTURES, NEXTN
-from shoal_shard.checkpoint.loader import load_dummy
 from shoal_shard.errors import LaunchError
+from shoal_shard.layers.loader import load_dummy
 from shoal_shard.models.registry import BUILDERS
 from shoal_shard.parallel.group import Group, Layout
 from tests.support.checkpoints import ABSENT, CONFIGS, write_config
@@ -81,7 +81,9 @@ def test_more_ranks_than_heads_are_refused():
 def test_building_imports_neither_transformers_nor_the_compiler():
     script = f"""
 import sys, pathlib, torch
-from shoal_shard.checkpoint import config, loader, locate
+from shoal_shard.checkpoint import config
+from shoal_shard.layers import loader
+from shoal_shard.checkpoint import locate
 from shoal_shard.layers.parts import Parts
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Layout

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.group import Group
 from shoal_shard.preflight import node, rank
@@ -12,7 +13,6 @@ from shoal_shard.preflight.devices import AllReduce, Card, check_all_reduce, che
 from shoal_shard.preflight.facts import TorchBuild, gather_host_facts
 from shoal_shard.preflight.findings import Finding, enforce
 from shoal_shard.preflight.host import check_host
-from shoal_shard.settings import EngineSettings
 from tests.support.nvml import GIB, FakeCard, fake_nvml
 
 

@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from shoal_cli.main import main
 from shoal_kernels.cpu.kernels import CpuKernels
 from shoal_kernels.matrix import Fp8Matrix, Int4Matrix
-from shoal_shard.capacity import resolve_capacity
 from shoal_shard.checkpoint.config import read_config
-from shoal_shard.engine import graphs, startup
+from shoal_shard.config.capacity import resolve_capacity
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.engine import graphs
 from shoal_shard.memory.footprint import RankSizer, meta_parts
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Group, Layout
@@ -20,7 +21,7 @@ from shoal_shard.parallel.world import World
 from shoal_shard.proof import passes
 from shoal_shard.proof.findings import ProofError, Result, remedy
 from shoal_shard.proof.trials import Samples, proof_bytes
-from shoal_shard.settings import EngineSettings
+from shoal_shard.rank import startup
 from tests.support.checkpoints import CONFIGS, write_toy
 from tests.support.engine import LocalShard, random_prompt, request
 from tests.support.quantized import fp8, gptq, save_quantized

@@ -9,13 +9,13 @@ import pytest
 
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, ModelInfo
 from shoal.v1.shard_pb2 import RouterMessage
-from shoal_shard.capacity import Capacity
-from shoal_shard.memory.pages import PagePool
+from shoal_shard.config.capacity import Capacity
+from shoal_shard.config.drafts import DraftShape
 from shoal_shard.scheduler.batch import Batch, Outcome
 from shoal_shard.scheduler.inbox import Inbox
+from shoal_shard.scheduler.pages import PagePool
 from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.scheduler.scheduler import Scheduler
-from shoal_shard.speculation.shape import DraftShape
 from tests.support.engine import Answer, collect, request
 
 VOCAB = 3  # So small that different requests often write the same pages.

@@ -5,10 +5,11 @@ import pytest
 
 from shoal.security import ClusterSecurity
 from shoal.v1.common_pb2 import StepMetadata
-from shoal_shard.parallel.pod import SECRET_VARIABLE, PodExchange
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.host.link import SECRET_VARIABLE
+from shoal_shard.rank.pod import PodExchange
 from shoal_shard.server.nodes import disagreement, introduce, launch_secret
 from shoal_shard.server.pod import PodHub
-from shoal_shard.settings import EngineSettings
 
 CLUSTER = ClusterSecurity("token-for-shards")
 

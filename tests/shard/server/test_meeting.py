@@ -6,10 +6,10 @@ import pytest
 
 from shoal.v1.launch_pb2 import Hello, NodeMessage, Welcome
 from shoal.v1.launch_pb2_grpc import NodeServiceServicer, add_NodeServiceServicer_to_server
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
-from shoal_shard.server.network import published_host
+from shoal_shard.host.network import published_host
 from shoal_shard.server.nodes import connect_nodes, disagreement, introduce
-from shoal_shard.settings import EngineSettings
 from tests.support.scripted_router import listening
 from tests.support.servers import free_port
 

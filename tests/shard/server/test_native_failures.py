@@ -30,7 +30,7 @@ def catches(number):
 def run_rank(rank, link, reporter):
 {body}
 
-sys.modules["shoal_shard.engine.startup"] = types.SimpleNamespace(run_rank=run_rank)
+sys.modules["shoal_shard.rank.startup"] = types.SimpleNamespace(run_rank=run_rank)
 """
 THIEF = """
 #include <Python.h>

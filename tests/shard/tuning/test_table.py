@@ -7,13 +7,13 @@ import torch
 from shoal_kernels.attention.choice import Case
 from shoal_kernels.linear.tiles import Product, Tile
 from shoal_shard.checkpoint.config import read_config
+from shoal_shard.config.settings import OPTIONS, EngineSettings
+from shoal_shard.engine.tuning_table import UNTUNED, Tuning, UnusableTable, encode, read_table, subject_of, write_table
 from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.parallel.world import World
-from shoal_shard.settings import OPTIONS, EngineSettings
-from shoal_shard.tuning import builds, choice
-from shoal_shard.tuning.choice import Lacks, agree_on_tuning, find_tuning, narrow, with_options
-from shoal_shard.tuning.table import UNTUNED, Tuning, UnusableTable, encode, read_table, subject_of, write_table
+from shoal_shard.rank import flashinfer_builds, kernel_choice
+from shoal_shard.rank.kernel_choice import Lacks, agree_on_tuning, find_tuning, narrow, with_options
 from shoal_shard.tuning.timing import Timing, is_worth_keeping
 from tests.support.checkpoints import CONFIGS
 
@@ -112,9 +112,9 @@ def agree(empty_cache, monkeypatch):
         def as_rank(rank, heard, card, built, chains):
             monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(empty_cache / f"{rank}"))
             monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: card)
-            monkeypatch.setattr(choice, "can_chain", lambda _: chains)
-            builds.note_built(
-                card, torch.bfloat16, builds.modules_for(CONFIG, None, torch.bfloat16), ["prefill"] * built
+            monkeypatch.setattr(kernel_choice, "can_chain", lambda _: chains)
+            flashinfer_builds.note_built(
+                card, torch.bfloat16, flashinfer_builds.modules_for(CONFIG, None, torch.bfloat16), ["prefill"] * built
             )
             world = Scripted(rank, torch.device("cuda", 0), Layout(), Group(), Group())
             vars(world).update(heard=heard, said=[])

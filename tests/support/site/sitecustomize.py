@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def steer(switches, rank):
-    from shoal_shard.engine.reporter import Reporter
+    from shoal_shard.rank.reporter import Reporter
 
     enter = Reporter.enter
 
@@ -26,7 +26,7 @@ def steer(switches, rank):
     if (switches / "stand-in").exists():
         import stand_in_rank
 
-        sys.modules["shoal_shard.engine.startup"] = stand_in_rank
+        sys.modules["shoal_shard.rank.startup"] = stand_in_rank
 
 
 if "SHOAL_TEST_CARDS" in os.environ:
@@ -34,5 +34,5 @@ if "SHOAL_TEST_CARDS" in os.environ:
     from tests.support.card import Machine, plug_in
 
     plug_in(Machine.inherited(), setattr, for_good := ExitStack())
-if "shoal_shard.engine.rank" in sys.orig_argv and "RANK_SWITCHES" in os.environ:
+if "shoal_shard.rank.main" in sys.orig_argv and "RANK_SWITCHES" in os.environ:
     steer(Path(os.environ["RANK_SWITCHES"]), rank=int(sys.orig_argv[-3]))

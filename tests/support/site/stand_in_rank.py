@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, ModelInfo, ShardLoad, StepMetadata
 from shoal.v1.launch_pb2 import RankEvent
-from shoal_shard.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings
 
 SWITCHES = Path(os.environ["RANK_SWITCHES"])
 STEP_S = 0.02

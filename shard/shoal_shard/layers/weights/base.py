@@ -9,11 +9,11 @@ from torch import Tensor
 
 from shoal_kernels.matrix import Matrix
 from shoal_shard.checkpoint.packing import NARROWEST_BLOCK, WIDEST_BLOCK
-from shoal_shard.checkpoint.slices import Slice
+from shoal_shard.config.split import Share
 from shoal_shard.errors import LaunchError
+from shoal_shard.layers.module import Module
 from shoal_shard.layers.parts import Parts
-from shoal_shard.module import Module
-from shoal_shard.parallel.split import Share
+from shoal_shard.layers.slices import Slice
 
 
 @dataclass(frozen=True)

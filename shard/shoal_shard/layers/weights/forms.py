@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from shoal_shard.checkpoint.packing import Form, Int4Form
-from shoal_shard.checkpoint.slices import Slice
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.slices import Slice
 from shoal_shard.layers.weights.base import Cut, Source, Weight
 from shoal_shard.layers.weights.fp8 import Fp8Weight
 from shoal_shard.layers.weights.int4 import Int4Weight

@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from shoal_kernels.matrix import Fp8Matrix
 from shoal_shard.checkpoint.packing import WIDEST_BLOCK, Fp8Form
-from shoal_shard.checkpoint.slices import Slice
+from shoal_shard.config.split import Share
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.slices import Slice
 from shoal_shard.layers.weights.base import Cut, Source, Weight, repeat_scales
-from shoal_shard.parallel.split import Share
 
 FP8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FP8).max

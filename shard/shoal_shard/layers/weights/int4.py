@@ -8,11 +8,11 @@ from torch import Tensor
 
 from shoal_kernels.matrix import Int4Matrix
 from shoal_shard.checkpoint.packing import Int4Form
-from shoal_shard.checkpoint.slices import Slice
+from shoal_shard.config.split import Share
 from shoal_shard.errors import LaunchError
 from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.slices import Slice
 from shoal_shard.layers.weights.base import Cut, Source, Weight, repeat_scales
-from shoal_shard.parallel.split import Share
 
 NIBBLES = 8  # in an int32
 _AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]

@@ -1,0 +1,1 @@
+"""Settings, and the sizes that follow from them. It imports no torch."""

@@ -1,0 +1,91 @@
+"""The sizes that bound every step: the flags, with the device's defaults filled in."""
+
+from dataclasses import dataclass, replace
+
+from shoal_shard.config.drafts import DraftShape
+from shoal_shard.config.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context_length: int
+    running_requests: int
+    prefill_tokens: int  # in one step, on top of its decodes
+    page_size: int
+    buckets: tuple[int, ...]  # the batch sizes that have a graph, ascending
+    drafts: DraftShape | None = None
+    token_buckets: tuple[int, ...] = ()  # the token counts that have a pass captured in pieces, ascending
+
+    @property
+    def width(self) -> int:
+        """The tokens that a decoding request brings to a step."""
+        return self.drafts.nodes if self.drafts else 1
+
+    @property
+    def most_new_tokens(self) -> int:
+        """That one step can give one request."""
+        return self.drafts.steps + 1 if self.drafts else 1
+
+    @property
+    def reach(self) -> int:
+        """The KV slots that one step may write for a decoding request."""
+        return self.drafts.reach if self.drafts else 1
+
+    @property
+    def overhang(self) -> int:
+        """Room past the context for the drafts of a request's last two steps, which may both be in flight."""
+        return (self.most_new_tokens - 1) + (self.reach - 1)
+
+    @property
+    def row_length(self) -> int:
+        return self.context_length + self.overhang
+
+    @property
+    def request_pages(self) -> int:
+        """The most that one request can need."""
+        return self.pages_for(self.row_length)
+
+    @property
+    def draws(self) -> int:
+        return self.running_requests * self.width
+
+    @property
+    def step_tokens(self) -> int:
+        return self.prefill_tokens + self.draws
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+
+def resolve_capacity(settings: EngineSettings, context_length: int, *, on_gpu: bool) -> Capacity:
+    # Both flags are for the whole pod. Every shard is sized for the largest share, so that their graphs match.
+    running = settings.shard_requests(0) or (256 if on_gpu else 32)
+    chunk = settings.chunked_prefill_size or (8192 if on_gpu else 512)
+    no_graphs = settings.disable_cuda_graph or (on_gpu and settings.host_reading_flag)
+    capacity = Capacity(
+        context_length=context_length,
+        running_requests=running,
+        prefill_tokens=context_length
+        if chunk == -1
+        else min(-(-chunk // settings.pod_shards), context_length * running),
+        page_size=settings.page_size,
+        buckets=() if no_graphs else _buckets(settings.cuda_graph_bs, settings.cuda_graph_max_bs, running),
+        drafts=settings.drafts,
+    )
+    if no_graphs or not settings.enable_piecewise_cuda_graph:
+        return capacity
+    # Every shard pads to the fullest one's bucket, and an MLP sees them all. So this flag is for the whole pod too.
+    tokens = -(-(settings.piecewise_cuda_graph_max_tokens or 1024) // settings.pod_shards)
+    return replace(capacity, token_buckets=_token_buckets(min(tokens, capacity.step_tokens)))
+
+
+def _buckets(listed: tuple[int, ...], largest: int | None, running: int) -> tuple[int, ...]:
+    largest = min(largest or max(listed, default=512), running)
+    sizes = listed or (1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, largest, 32))
+    return (*sorted({size for size in sizes if size < largest}), largest)
+
+
+def _token_buckets(largest: int) -> tuple[int, ...]:
+    """Matrix products work on tiles of up to 128 tokens, so finer steps would save little."""
+    sizes = (16, 32, 64, *range(128, 1024, 128), *range(1024, largest, 256))
+    return (*(size for size in sizes if size < largest), largest)

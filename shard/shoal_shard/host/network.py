@@ -1,0 +1,56 @@
+"""Which of this machine's addresses the internal listeners use."""
+
+import ipaddress
+import socket
+
+import psutil
+
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.errors import LaunchError
+
+
+def internal_host(settings: EngineSettings) -> str:
+    """Loopback on one node. Otherwise the address that reaches node 0, unless one was given."""
+    if settings.nnodes == 1:
+        return "127.0.0.1"
+    host, port = settings.meeting_point()
+    target = settings.advertise_host or host
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(target, port, type=socket.SOCK_DGRAM)[0]
+        if settings.advertise_host:
+            interface_of(str(address[0]))  # refuses another machine's address
+            return str(address[0])
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # On a datagram socket this only looks up the route.
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        flag = "--advertise-host" if settings.advertise_host else "--dist-init-addr"
+        raise LaunchError(f"Cannot reach {target!r}, the host in {flag}: {error.strerror}.") from None
+
+
+def published_host(settings: EngineSettings, host: str) -> str:
+    """Where others reach a listener that is bound to `host`, which may stand for every interface."""
+    try:
+        if not ipaddress.ip_address(host.strip("[]")).is_unspecified:
+            return host
+    except ValueError:
+        return host
+    return settings.advertise_host or (internal_host(settings) if settings.nnodes > 1 else socket.gethostname())
+
+
+def interface_of(host: str) -> str:
+    addresses = {
+        address.address.partition("%")[0]: name
+        for name, listed in psutil.net_if_addrs().items()
+        for address in listed
+        if address.family in (socket.AF_INET, socket.AF_INET6)
+    }
+    if name := addresses.get("127.0.0.1" if host.startswith("127.") else host):
+        return name
+    raise LaunchError(
+        f"{host} is not an address of this machine. Give --advertise-host one of: {', '.join(addresses)}."
+    )
+
+
+def listen(host: str) -> socket.socket:
+    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024)

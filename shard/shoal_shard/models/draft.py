@@ -1,0 +1,50 @@
+"""Finds the checkpoint of the draft model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoal_shard.checkpoint.config import ModelConfig, read_config
+from shoal_shard.checkpoint.locate import locate
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.errors import LaunchError
+from shoal_shard.layers.parts import Parts
+from shoal_shard.models.causal_lm import CausalLM
+from shoal_shard.models.nextn import NextN, build_nextn
+from shoal_shard.models.registry import build_model
+
+
+@dataclass(frozen=True)
+class DraftCheckpoint:
+    """Where the draft model's weights are: the target's own checkpoint, or another."""
+
+    model_path: str
+    folder: Path | None  # None where it is the target's
+    config: ModelConfig
+    nextn: bool
+
+    def build(self, parts: Parts, target: CausalLM) -> CausalLM | NextN:
+        """The draft is split over the target's process groups."""
+        if self.nextn:
+            return build_nextn(self.config, parts, target)
+        try:
+            return build_model(self.config, parts.for_draft(self.config))
+        except LaunchError as error:
+            raise LaunchError(f"The draft {self.model_path} cannot be used. {error}") from None
+
+
+def find_draft(settings: EngineSettings, config: ModelConfig) -> DraftCheckpoint | None:
+    """None unless the drafts come from a model."""
+    nextn = settings.speculative_algorithm == "NEXTN"
+    if (path := settings.speculative_draft_model_path) is None:
+        return DraftCheckpoint(settings.model_path, None, config, nextn) if nextn else None
+    try:
+        draft_folder = locate(path, weights=False)
+        draft = read_config(draft_folder)
+    except LaunchError as error:
+        raise LaunchError(str(error).replace("--model-path", "--speculative-draft-model-path")) from None
+    if draft.vocab_size != config.vocab_size:
+        raise LaunchError(
+            f"The draft {path} has a vocabulary of {draft.vocab_size} tokens, and the target one of "
+            f"{config.vocab_size}. A draft must use the target's tokens."
+        )
+    return DraftCheckpoint(path, draft_folder, draft, nextn)

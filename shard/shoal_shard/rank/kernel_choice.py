@@ -1,0 +1,143 @@
+"""Which kernels a launch runs. Rank 0 reads the table, every rank says what it can do, and all make the same choice."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shoal_kernels.attention.choice import flashinfer_phases
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.config.settings import EngineSettings, enabling
+from shoal_shard.engine.backend import choose_dtype
+from shoal_shard.engine.tuning_table import (
+    UNTUNED,
+    Subject,
+    Tuning,
+    UnusableTable,
+    decode,
+    encode,
+    read_table,
+    subject_of,
+    table_path,
+)
+from shoal_shard.errors import LaunchError
+from shoal_shard.host.nvml import read_driver, visible_gpus
+from shoal_shard.models.draft import DraftCheckpoint
+from shoal_shard.parallel.world import World
+from shoal_shard.preflight.host import GRAPH_EDGES_CUDA
+from shoal_shard.rank.flashinfer_builds import are_built, modules_for
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Lacks:
+    """What one rank lacks for a table that suits rank 0."""
+
+    table: str = ""  # why none of it applies there
+    dependent_launch: bool = False
+    flashinfer: bool = False  # its modules are not built there
+
+
+def agree_on_tuning(
+    settings: EngineSettings, config: ModelConfig, draft: DraftCheckpoint | None, world: World
+) -> Tuning:
+    """Every rank must call this, and all get the same answer."""
+    if world.device.type != "cuda":
+        return UNTUNED
+    subject = card_subject(settings, config, world.device)
+    path = table_path(settings, subject)
+    found = find_tuning(settings, subject) if world.rank == 0 else None
+    if not (text := world.exchange_text(encode(subject, found) if found else "")[0]):
+        return UNTUNED
+    try:
+        tuning = decode(text, subject)
+        dtype = getattr(torch, choose_dtype(settings, config, on_gpu=True))
+        built = are_built(subject.card, dtype, modules_for(config, draft, dtype), flashinfer_phases(tuning.verdicts))
+        own = Lacks(dependent_launch=not can_chain(world.device), flashinfer=not built)
+    except UnusableTable as error:
+        tuning, own = UNTUNED, Lacks(table=str(error))
+    everyone = [Lacks(*json.loads(each)) for each in world.exchange_text(json.dumps(astuple(own)))]
+    for rank, lacks in enumerate(everyone):
+        if lacks.table:
+            if world.rank == 0:
+                _pass_over(settings, path, f"does not suit rank {rank}: it {lacks.table}")
+            return UNTUNED
+    tuning, notes = narrow(settings, tuning, everyone)
+    if world.rank == 0:
+        log.info("Using the tuning table %s: %s.", path, tuning)
+        for note in notes:
+            log.warning("%s", note)
+    return tuning
+
+
+def foresee_tuning(settings: EngineSettings, config: ModelConfig) -> Tuning:
+    """For a plan on GPUs, made before any rank has started. It takes every rank to be able to follow the table."""
+    driver = read_driver()
+    gpus = visible_gpus(driver.gpus, os.environ) if driver else []
+    if not gpus and not settings.tuning_table:
+        return UNTUNED
+    subject = subject_of(settings, config, choose_dtype(settings, config, on_gpu=True), gpus[0].name if gpus else "")
+    return narrow(settings, find_tuning(settings, subject) or UNTUNED, [])[0]
+
+
+def narrow(settings: EngineSettings, tuning: Tuning, everyone: Sequence[Lacks]) -> tuple[Tuning, list[str]]:
+    """The part of a table that the flags leave open and every rank can run, and a line for what a rank cannot."""
+    options = {option for option in tuning.options if settings.wish(option) is None}
+    if settings.disable_cuda_graph or settings.host_reading_flag:
+        options.discard("piecewise-cuda-graph")
+    verdicts = {} if settings.attention_backend or "attention" in settings.plain_ops else tuning.verdicts
+    notes = []
+    for rank, lacks in enumerate(everyone):
+        if lacks.dependent_launch and "dependent-launch" in options:
+            options.remove("dependent-launch")
+            notes.append(f"The table's dependent launch stays off, because rank {rank} has too old a driver.")
+        if lacks.flashinfer and flashinfer_phases(verdicts):
+            verdicts = {}
+            notes.append(
+                f"Attention uses Triton alone, because FlashInfer is not built on the node of rank {rank}. "
+                "Run `shoal tune --only flashinfer` there, with the same flags."
+            )
+    return Tuning(tuning.tiles, verdicts, frozenset(options)), notes
+
+
+def with_options(settings: EngineSettings, tuning: Tuning) -> EngineSettings:
+    """As if the tuning's options had been given as flags."""
+    enabled: dict[str, Any] = {enabling(option): True for option in tuning.options}
+    return replace(settings, **enabled)
+
+
+def find_tuning(settings: EngineSettings, subject: Subject) -> Tuning | None:
+    if settings.disable_tuning_table or settings.plain_kernels:
+        return None
+    path = table_path(settings, subject)
+    if not settings.tuning_table and not os.path.exists(path):  # noqa: PTH110 (never raises)
+        log.info("There is no tuning table for this card and model, so rules pick the kernels. `shoal tune` makes one.")
+        return None
+    try:
+        return read_table(path, subject)
+    except UnusableTable as error:
+        _pass_over(settings, path, str(error))
+        return None
+
+
+def card_subject(settings: EngineSettings, config: ModelConfig, device: torch.device) -> Subject:
+    return subject_of(settings, config, choose_dtype(settings, config, on_gpu=True), torch.cuda.get_device_name(device))
+
+
+def can_chain(device: torch.device) -> bool:
+    driver = read_driver()
+    return torch.cuda.get_device_capability(device) >= (9, 0) and (driver is None or driver.cuda >= GRAPH_EDGES_CUDA)
+
+
+def _pass_over(settings: EngineSettings, path: Path, reason: str) -> None:
+    """A table that was named must be used. One that only lay in the cache need not."""
+    fact = f"The tuning table {path} {reason}."
+    if settings.tuning_table:
+        raise LaunchError(f"{fact} Make it anew with `shoal tune` and the same flags, or leave out --tuning-table.")
+    log.warning("%s Rules pick the kernels until `shoal tune` makes it anew.", fact)

@@ -1,0 +1,173 @@
+"""The step loops: a leader's, and a peer's."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from shoal.v1.common_pb2 import ShardLoad, StepMetadata
+from shoal.v1.launch_pb2 import RankEvent
+from shoal_shard.engine.runner import Runner
+from shoal_shard.engine.transfer import PendingOutcome
+from shoal_shard.host.link import RankLink
+from shoal_shard.rank.compiling import LateCompilations
+from shoal_shard.rank.pod import Exchange
+from shoal_shard.rank.steps import StepChannel
+from shoal_shard.rank.trace import StepTrace
+from shoal_shard.scheduler.batch import Counts, Trees
+from shoal_shard.scheduler.inbox import Inbox
+from shoal_shard.scheduler.rows import Ints
+from shoal_shard.scheduler.scheduled import Scheduled
+from shoal_shard.scheduler.scheduler import Scheduler
+from shoal_shard.scheduler.shape import fits_a_graph
+
+_HEARTBEAT_S = 0.5
+_GRAMMAR_POLL_S = 0.002
+_COMMANDS_PER_STEP = 256  # A flood of messages must not keep the running requests from their next step.
+
+
+class Leader:
+    def __init__(
+        self,
+        inbox: Inbox,
+        scheduler: Scheduler,
+        runner: Runner,
+        peers: StepChannel,
+        exchange: Exchange,
+        late: LateCompilations,
+        trace: StepTrace,
+        overlap: bool,
+    ) -> None:
+        self.inbox = inbox
+        self._scheduler = scheduler
+        self._runner = runner
+        self._peers = peers
+        self._exchange = exchange
+        self._late = late
+        self._trace = trace
+        self._overlap = overlap
+        self._unread: tuple[Scheduled, PendingOutcome] | None = None
+        self._agreed: Sequence[StepMetadata] = ()
+        self._step_id = 0
+        self._graph_steps = 0
+        self._eager_steps = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unread or self.inbox.open_requests)
+
+    def serve(self, link: RankLink, tick: Callable[[], None]) -> None:
+        """Runs until the whole pod has been drained."""
+        while not (self._agreed and all(shard.drained for shard in self._agreed)):
+            self._read_commands(link)
+            link.send(self.step())
+            tick()
+            if self._trace.full:
+                self._trace.finish()
+        self._peers.end()
+        self._trace.finish()
+
+    def step(self) -> RankEvent:
+        """Agrees on the next step and enqueues it while the one before runs, and only then waits for that one."""
+        trace = self._trace
+        if self.inbox.open_requests:
+            trace.start()
+        with trace.phase("schedule"):
+            self.inbox.collect_grammars()
+            scheduled = self._scheduler.schedule()
+        with trace.phase("agree"):
+            pod = self._agree(scheduled.batch.counts)
+        event, launched = RankEvent(), None
+        if any(counts.requests for counts in pod):
+            with trace.launch():
+                self._peers.send(scheduled.batch, pod)
+                launched = scheduled, self._runner.launch(scheduled.batch, pod, partial(self._masks, scheduled))
+            self._graph_steps += launched[1].from_graph
+            self._eager_steps += not launched[1].from_graph
+            if len(pod) > 1:
+                event.agreed.extend(self._agreed)
+        else:
+            self._peers.heartbeat()
+        self._commit()
+        self._unread = launched
+        if trace.full or not self._overlap:
+            self._commit()
+        self._describe(event.load)
+        for stream, outbox in self.inbox.outboxes.items():
+            if outbox:
+                event.messages[stream].CopyFrom(outbox.take())
+        return event
+
+    def _agree(self, own: Counts) -> tuple[Counts, ...]:
+        metadata = StepMetadata(
+            step_id=self._step_id,
+            shard=self._runner.shard,
+            decodes=own.decodes,
+            chunks=own.chunks,
+            chunk_tokens=own.chunk_tokens,
+            graph_eligible=fits_a_graph(own, self._runner.capacity.buckets),
+            drained=self.inbox.draining and not self.busy,
+        )
+        self._step_id += 1
+        self._agreed = self._exchange(metadata)
+        return tuple(Counts(shard.decodes, shard.chunks, shard.chunk_tokens) for shard in self._agreed)
+
+    def _masks(self, scheduled: Scheduled, trees: Callable[[], Trees]) -> Ints:
+        self._commit()  # What a grammar allows now depends on the tokens of the step before.
+        masks = self.inbox.grammars.masks(scheduled.grammar_states(trees()))
+        self._peers.send_masks(masks)
+        return masks
+
+    def _commit(self) -> None:
+        if self._unread:
+            (scheduled, pending), self._unread = self._unread, None
+            with self._trace.phase("wait"):
+                outcome = pending.wait()
+            with self._trace.phase("commit"):
+                self.inbox.forget(self._scheduler.commit(scheduled, outcome))
+
+    def _read_commands(self, link: RankLink) -> None:
+        # Every leader saw the same last exchange, so none rests while another shard of the pod had work in it.
+        had_work = any(shard.decodes or shard.chunks for shard in self._agreed)
+        resting = not (had_work or self._scheduler.running or self._scheduler.queue)
+        timeout_s = 0 if not resting else _GRAMMAR_POLL_S if self.busy else _HEARTBEAT_S
+        for _ in range(_COMMANDS_PER_STEP):
+            command = link.receive(timeout_s)
+            if command is None:
+                return
+            match command.WhichOneof("kind"):
+                case "wake" if command.wake < self._step_id:
+                    continue
+                case "drain":
+                    self.inbox.draining = True
+                case "close":
+                    self.inbox.close(command.stream)
+                case "work":
+                    self.inbox.receive(command.stream, command.work)
+            timeout_s = 0
+
+    def _describe(self, load: ShardLoad) -> None:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        load.running_requests = len(scheduler.running)
+        load.queued_requests = self.inbox.open_requests - len(scheduler.running)
+        load.total_pages, load.page_size = pool.total_pages, pool.page_size
+        load.free_pages, load.cached_pages = pool.free_pages, pool.cached_pages
+        load.late_compilations = self._late.count
+        load.preemptions = scheduler.preemptions
+        load.graph_steps, load.eager_steps = self._graph_steps, self._eager_steps
+        load.accepted_drafts, load.rejected_drafts = scheduler.accepted_drafts, scheduler.rejected_drafts
+
+
+def follow(leader: StepChannel, runner: Runner, trace: StepTrace, tick: Callable[[], None]) -> None:
+    """A peer repeats its leader's steps. It waits for them too, so that a fault on its device is raised here."""
+    unread = None
+    for step in leader.receive():
+        due, unread = unread, None
+        if step:
+            with trace.launch():
+                unread = runner.launch(*step, lambda _: leader.receive_masks())
+        if due:
+            with trace.phase("wait"):
+                due.wait()
+        tick()
+        if trace.full:
+            trace.finish()
+    trace.finish()

@@ -1,0 +1,241 @@
+"""A rank's life, phase by phase."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from shoal.v1.common_pb2 import ModelInfo
+from shoal.v1.launch_pb2 import RankEvent
+from shoal_shard.checkpoint.config import ModelConfig, read_config
+from shoal_shard.checkpoint.end_tokens import end_token_ids
+from shoal_shard.checkpoint.locate import text_files
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.device.table import RowTable
+from shoal_shard.engine.backend import choose_dtype
+from shoal_shard.engine.graphs import choose_capture
+from shoal_shard.engine.runner import Runner
+from shoal_shard.engine.stages import Stages, empty_pool
+from shoal_shard.engine.tuning_table import Tuning
+from shoal_shard.engine.warmup import warm_up
+from shoal_shard.errors import LaunchError
+from shoal_shard.host.background import in_thread
+from shoal_shard.host.link import RankLink
+from shoal_shard.layers.parts import Parts
+from shoal_shard.memory.footprint import meta_parts
+from shoal_shard.memory.peak import PeakMeter
+from shoal_shard.memory.plan import MemoryPlan
+from shoal_shard.memory.ranks import agree_on_plan
+from shoal_shard.models.causal_lm import CausalLM
+from shoal_shard.models.draft import DraftCheckpoint, find_draft
+from shoal_shard.models.nextn import NextN
+from shoal_shard.models.registry import build_model
+from shoal_shard.parallel.world import World, choose_device
+from shoal_shard.preflight.findings import enforce
+from shoal_shard.preflight.rank import check_device, join_and_check
+from shoal_shard.proof.proof import Proof
+from shoal_shard.rank.compiling import (
+    LateCompilations,
+    compile_attention,
+    compile_sampling,
+    use_kernel_cache,
+)
+from shoal_shard.rank.flashinfer_builds import flashinfer_folder
+from shoal_shard.rank.kernel_choice import agree_on_tuning, with_options
+from shoal_shard.rank.loading import await_writer, fetch_weights, fill_weights
+from shoal_shard.rank.loop import Leader, follow
+from shoal_shard.rank.pod import Exchange, PodExchange, alone
+from shoal_shard.rank.reporter import Reporter
+from shoal_shard.rank.steps import StepChannel
+from shoal_shard.rank.trace import StepTrace, order_trace
+from shoal_shard.scheduler.grammar import Grammars
+from shoal_shard.scheduler.inbox import Inbox
+from shoal_shard.scheduler.pages import PagePool
+from shoal_shard.scheduler.rows import RowLayout
+from shoal_shard.scheduler.scheduler import Scheduler
+from shoal_shard.speculation.drafter import Drafter
+from shoal_shard.speculation.lookup import LookupDrafter
+from shoal_shard.speculation.model import ModelDrafter
+
+log = logging.getLogger(__name__)
+
+
+def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
+    reporter.enter("meeting")
+    command = link.receive(None)  # The supervisor keeps the deadline.
+    assert command is not None
+    launch, settings = command.launch, EngineSettings.from_json(command.launch.settings_json)
+    device = choose_device(settings, rank, launch.replica)
+    reporter.placed(str(device))
+    use_kernel_cache()
+    if rank == 0 and launch.replica == 0:
+        for note in settings.idle_flags(on_gpu=device.type == "cuda"):
+            log.info("%s", note)
+
+    reporter.enter("checking")
+    folder = Path(launch.folder)
+    enforce(check_device(settings, device, choose_dtype(settings, read_config(folder), on_gpu=device.type == "cuda")))
+    world, findings = join_and_check(settings, rank, device, launch)
+    enforce(findings, show_all=rank == settings.local_ranks[0])
+    with torch.inference_mode():
+        engine = Engine(settings, folder, world, reporter)
+        leader, trace = None, StepTrace(order_trace(settings, launch, rank, device.type == "cuda", reporter))
+        if world.shard_hosts.rank == 0:
+            exchange = PodExchange(launch.welcome.pod_service_address) if settings.pod_shards > 1 else alone
+            leader = engine.leader(exchange, trace)
+            link.send(RankEvent(model=engine.info))
+        # What start-up made is here to stay, and walking it in a full collection would stall a step for 100 ms.
+        gc.collect()
+        gc.freeze()
+        reporter.ready(engine.slowest_step_s)
+        if leader:
+            leader.serve(link, reporter.tick)
+        else:
+            follow(StepChannel(world.shard_hosts), engine.runner, trace, reporter.tick)
+
+
+@dataclass(frozen=True)
+class Tryout:
+    """For an engine that will not serve. It always runs the proof, and leaves no record of it."""
+
+    tuning: Tuning  # in place of the table
+    most_layers: int | None = None
+
+
+class Engine:
+    """One rank's models and pools: planned, loaded and proven."""
+
+    def __init__(
+        self, flags: EngineSettings, folder: Path, world: World, reporter: Reporter, tryout: Tryout | None = None
+    ) -> None:
+        device = world.device
+        on_gpu = device.type == "cuda"
+        reporter.enter("planning")
+        config = read_config(folder)
+        if tryout and tryout.most_layers:
+            config = replace(config, layers=min(config.layers, tryout.most_layers))
+        draft = find_draft(flags, config)
+        tuning = tryout.tuning if tryout else agree_on_tuning(flags, config, draft, world)
+        settings = with_options(flags, tuning)
+        self._settings, self._folder, self._world = settings, folder, world
+        meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu, tuning=tuning)
+        plan = agree_on_plan(settings, config, draft, meta, world, tuning)
+
+        folders = []
+        if settings.load_format != "dummy":
+            folders = _fetch(settings, folder, draft, reporter)
+            # Without an index, only the weights themselves tell which layers are quantized.
+            planned = config, draft
+            config = read_config(folders[0])
+            draft = replace(draft, config=read_config(folders[1])) if draft else None
+            # Another node may have had the files all along, and ranks can only plan together.
+            if [1] in world.exchange([int((config, draft) != planned)]):
+                meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu, tuning=tuning)
+                plan = agree_on_plan(settings, config, draft, meta, world, tuning)
+        self.plan = plan
+        meter = PeakMeter(device, alone=settings.ranks_per_gpu == 1) if on_gpu else None
+        capacity = plan.capacity
+        self.info = ModelInfo(
+            name=settings.served_model_name or settings.model_path,
+            model_path=settings.model_path,
+            architecture=config.architecture,
+            dtype=choose_dtype(settings, config, on_gpu=on_gpu),
+            vocab_size=config.vocab_size,
+            context_length=capacity.context_length,
+            eos_token_ids=end_token_ids(folder, config),
+        )
+
+        parts = replace(meta, device=device, context_length=capacity.row_length)
+        target = build_model(config, parts)
+        draft_model = draft.build(parts, target) if draft else None
+        models = [target, draft_model] if draft_model else [target]
+        self.proof = Proof(flags, models, parts, capacity, world, cached=not tryout)
+        if on_gpu and settings.attention_backend == "flashinfer" and world.rank == settings.local_ranks[0]:
+            log.info("Building FlashInfer's modules, which takes minutes unless they are on disk.")
+        compiling = (
+            in_thread(partial(compile_attention, models, parts, capacity)),
+            in_thread(partial(compile_sampling, parts, capacity, config.vocab_size)),
+        )
+        if self.proof.due:
+            reporter.enter("proving")
+            _prove_kernels(self.proof, compiling, reporter)
+
+        reporter.enter("loading")
+        fill_weights(models, folders, reporter)
+
+        reporter.enter("warm-up")
+        _await_all(compiling, reporter)
+        self.proof.check_new_forms(reporter.tick)
+        torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
+        stages = _assemble(target, draft_model, config, parts, plan)
+        self.runner = Runner(stages, capacity, world.rank // settings.shard_ranks, settings.pod_shards)
+        capture = choose_capture(device, record_on_cpu=settings.record_cpu_graphs)
+        self.slowest_step_s = warm_up(self.runner, parts.kernels.warm_up_token_counts, capture, reporter.tick)
+        if self.proof.due:
+            self.proof.check_graphs(self.runner, reporter.tick)
+        self.peak_bytes = meter.report(plan.ranks[world.rank].peak_bytes) if meter else None
+        self.late_compilations = LateCompilations()
+        if on_gpu and not settings.plain_kernels and not tryout:
+            self.late_compilations.watch()
+
+    def leader(self, exchange: Exchange, trace: StepTrace | None = None) -> Leader:
+        settings, capacity = self._settings, self.plan.capacity
+        lookahead = capacity.drafts.lookahead if capacity.drafts else 0
+        pool = PagePool(
+            self.plan.pages, capacity.page_size, caching=not settings.disable_radix_cache, lookahead=lookahead
+        )
+        rows = settings.shard_requests(self.runner.shard) or capacity.running_requests
+        scheduler = Scheduler(capacity, pool, rows)
+        grammars = Grammars(text_files(self._folder).get("tokenizer.json"), self.info)
+        inbox = Inbox(scheduler, self.info, grammars, rows + settings.max_queued_requests)
+        peers, overlap = StepChannel(self._world.shard_hosts), not settings.disable_overlap_schedule
+        return Leader(
+            inbox, scheduler, self.runner, peers, exchange, self.late_compilations, trace or StepTrace(), overlap
+        )
+
+
+def _prove_kernels(proof: Proof, compiling: Sequence[Future[None]], reporter: Reporter) -> None:
+    try:
+        _await_all(compiling, reporter)
+    except LaunchError:
+        raise
+    except Exception:
+        # A kernel that does not compile fails its trial too, which names the flag that avoids it.
+        wait(compiling)
+        proof.check_kernels(reporter.tick)
+        raise
+    proof.check_kernels(reporter.tick)
+
+
+def _await_all(compiling: Sequence[Future[None]], reporter: Reporter) -> None:
+    for work in compiling:
+        await_writer(work, flashinfer_folder(), reporter)
+
+
+def _fetch(settings: EngineSettings, folder: Path, draft: DraftCheckpoint | None, reporter: Reporter) -> list[Path]:
+    """The folder with each model's weights, the target's first."""
+    target = fetch_weights(settings.model_path, settings.revision, folder, reporter)
+    if draft is None:
+        return [target]
+    return [target, fetch_weights(draft.model_path, None, draft.folder, reporter) if draft.folder else target]
+
+
+def _assemble(
+    target: CausalLM, draft: CausalLM | NextN | None, config: ModelConfig, parts: Parts, plan: MemoryPlan
+) -> Stages:
+    """Allocates the pools and the static buffers."""
+    capacity = plan.capacity
+    table = RowTable(RowLayout(capacity), parts.device)
+    drafter: Drafter | None = None
+    if capacity.drafts and draft:
+        draft_kv = empty_pool(draft.kv_shape, plan.pages, capacity.page_size, parts.device)
+        drafter = ModelDrafter(draft, config, parts, capacity.drafts, table, draft_kv)
+    elif capacity.drafts:
+        drafter = LookupDrafter(parts.kernels, capacity.drafts, table)
+    kv = empty_pool(target.kv_shape, plan.pages, capacity.page_size, parts.device)
+    return Stages(target, config, parts, capacity, table, kv, drafter)

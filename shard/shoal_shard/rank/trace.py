@@ -1,0 +1,99 @@
+"""The trace that --profile-dir asks of each rank: its first steps, for Perfetto or chrome://tracing."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import profiler
+
+from shoal.v1.launch_pb2 import RankLaunch
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.host.imports import uncollected
+from shoal_shard.rank.reporter import Reporter
+
+log = logging.getLogger(__name__)
+
+DEFAULT_STEPS = 8
+_UNNAMED = nullcontext()
+_KINETO_SILENT = "6"  # Below this, it prints lines of its own among the log's.
+
+
+@dataclass(frozen=True)
+class TraceOrder:
+    path: Path
+    steps: int
+    on_gpu: bool
+    reporter: Reporter
+
+
+def order_trace(
+    settings: EngineSettings, launch: RankLaunch, rank: int, on_gpu: bool, reporter: Reporter
+) -> TraceOrder | None:
+    if settings.profile_dir is None:
+        return None
+    name = f"{launch.welcome.launch_id}-rank{rank}.json"  # Each replica and each restart has a launch id of its own.
+    path = Path(settings.profile_dir).absolute() / name
+    return TraceOrder(path, settings.profile_steps or DEFAULT_STEPS, on_gpu, reporter)
+
+
+class StepTrace:
+    """Records once. Before that, after it and without an order, its methods do nothing."""
+
+    def __init__(self, order: TraceOrder | None = None) -> None:
+        self._order = order
+        self._profile: profiler.profile | None = None
+        self._steps = 0
+
+    @property
+    def full(self) -> bool:
+        """The last step to record has been launched."""
+        return self._order is not None and self._steps >= self._order.steps
+
+    def start(self) -> None:
+        if self._order and not self._profile:
+            self._attempt(self._order, self._start)
+
+    def phase(self, name: str) -> AbstractContextManager[object]:
+        return profiler.record_function(name) if self._profile else _UNNAMED
+
+    def launch(self) -> AbstractContextManager[object]:
+        """The phase that counts a step. A rank that works for another shard's requests starts recording here."""
+        self.start()
+        self._steps += 1
+        return self.phase("launch")
+
+    def finish(self) -> None:
+        if self._order and self._profile:
+            self._attempt(self._order, self._write)
+        self._order = self._profile = None
+
+    def _attempt(self, order: TraceOrder, work: Callable[[TraceOrder], None]) -> None:
+        with order.reporter.profiling():
+            try:
+                work(order)
+            except Exception as error:  # The profiler's errors have no common base, and none is worth the shard.
+                log.warning("No trace was written to %s: %s: %s", order.path, type(error).__name__, error)
+                self._order = self._profile = None
+
+    def _start(self, order: TraceOrder) -> None:
+        os.environ.setdefault("KINETO_LOG_LEVEL", _KINETO_SILENT)
+        activities = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * order.on_gpu]
+        self._profile = profiler.profile(activities=activities)
+        with uncollected():  # It imports some 900 modules, and a full collection over them would stall a step.
+            self._profile.start()
+
+    def _write(self, order: TraceOrder) -> None:
+        profile, self._profile = self._profile, None  # Freeing its events takes time too.
+        assert profile
+        profile.stop()
+        # The export raises nothing when it cannot open the file or fill it, so both are checked here.
+        order.path.parent.mkdir(parents=True, exist_ok=True)
+        order.path.touch()
+        profile.export_chrome_trace(str(order.path))
+        if not order.path.read_bytes().rstrip().endswith(b"}"):
+            order.path.unlink()
+            raise OSError("the file was cut short; the disk may be full")
+        log.info("Wrote a trace of %d steps to %s", self._steps, order.path)
