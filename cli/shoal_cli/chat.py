@@ -1,14 +1,16 @@
 """`shoal chat`: a conversation in the terminal, or one answer to whatever is piped in."""
 
+import asyncio
 import io
+import signal
 import sys
-from contextlib import closing, suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Annotated
 
 import grpc
 
-from shoal.client import Client, ShoalError
+from shoal.client import AsyncClient, ShoalError
 from shoal.limits import check_range
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH
 from shoal_cli.connection import ANSWER_TIMEOUT_S, Connection, explain
@@ -46,15 +48,29 @@ class Options(Connection):
 
 
 class Conversation:
-    def __init__(self, client: Client, options: Options) -> None:
-        self._client, self._options = client, options
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._system = [] if options.system is None else [_message("system", options.system)]
         self.turns: list[dict[str, str]] = []
 
     def ask(self, question: str) -> None:
         """Prints the answer as it comes. The exchange joins the history as far as the user saw it."""
+        try:
+            asyncio.run(self._ask_until_interrupted(question))
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
+
+    async def _ask_until_interrupted(self, question: str) -> None:
+        """Ctrl-C cancels a task here, since an interrupt inside gRPC's blocking client can leave a lock held."""
+        options = self._options
+        async with AsyncClient(options.server, api_key=options.api_key, tls=options.tls_files()) as client:
+            asking = asyncio.create_task(self._ask(client, question))
+            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, asking.cancel)
+            await asking
+
+    async def _ask(self, client: AsyncClient, question: str) -> None:
         options, asked, answer = self._options, _message("user", question), ""
-        responses = self._client.generate(
+        responses = client.generate(
             messages=[*self._system, *self.turns, asked],
             max_new_tokens=options.max_new_tokens,
             temperature=options.temperature,
@@ -67,8 +83,8 @@ class Conversation:
         )
         cut_short = False
         try:
-            with closing(responses):
-                for response in responses:
+            async with aclosing(responses):
+                async for response in responses:
                     answer += response.text
                     cut_short = response.finish_reason == FINISH_REASON_LENGTH
                     print(printable(response.text), end="", flush=True)
@@ -120,9 +136,9 @@ def run(options: Options) -> int:
                 return 1
             if sys.stdin.isatty():
                 print(printable(f"Chatting with {info.model.name}. {KEYS}"))
-                _converse(Conversation(client, options), options.server)
+                _converse(Conversation(options), options.server)
             elif question := sys.stdin.read().strip():
-                Conversation(client, options).ask(question)
+                Conversation(options).ask(question)
             else:
                 warn("Standard input is empty. Pipe a message in, or run `shoal chat` in a terminal.")
                 return 1

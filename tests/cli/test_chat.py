@@ -120,9 +120,10 @@ def test_ctrl_c_cancels_the_answer_and_the_conversation_goes_on():
     cancelled = threading.Event()
 
     def ramble(request, context):
-        context.add_callback(cancelled.set)
+        ended = threading.Event() if request.messages[-1].content == "more" else cancelled
+        context.add_callback(ended.set)
         yield GenerateResponse(text="Once upon")
-        cancelled.wait(60)
+        ended.wait(120)
 
     router, (terminal, device) = ScriptedRouter(ramble), os.openpty()
     with listening(router) as address:
@@ -140,6 +141,11 @@ def test_ctrl_c_cancels_the_answer_and_the_conversation_goes_on():
                 read_until(terminal, b"Stopped", b"> ")
                 os.write(terminal, b"shorter\n")
                 read_until(terminal, b"Once upon", b"> ")
+                for _ in range(300):  # An interrupt that lands inside gRPC can leave one of its locks held.
+                    os.write(terminal, b"more\n")
+                    read_until(terminal, b"Once upon")
+                    chat.send_signal(signal.SIGINT)
+                    read_until(terminal, b"Stopped", b"> ")
                 os.write(terminal, b"/exit\n")
                 assert chat.wait(30) == 0
             finally:
