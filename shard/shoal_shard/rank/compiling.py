@@ -35,24 +35,27 @@ def use_kernel_cache() -> None:
         os.environ["PATH"] = os.pathsep.join([*folders, scripts])
 
 
-def _bind_thread(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # Each thread has its own.
-
-
 @torch.inference_mode()
-def compile_sampling(parts: Parts, capacity: Capacity, vocab_size: int) -> None:
-    """Draws one token. These are the slowest kernels to compile after attention's, and they need no weights either."""
-    _bind_thread(parts.device)
+def compile_early(models: Sequence[CausalLM | NextN], parts: Parts, capacity: Capacity, vocab_size: int) -> None:
+    """The slowest kernels to compile, which need no weights, and so can be left to another thread.
+
+    One thread takes them all. Triton parses a kernel as it compiles, and in some releases of Python 3.11 and 3.12 two
+    threads that parse at once fail now and then.
+    """
+    if parts.device.type == "cuda":
+        torch.cuda.set_device(parts.device)  # Each thread has its own.
+    _compile_attention(models, parts, capacity)
+    _compile_sampling(parts, capacity, vocab_size)
+
+
+def _compile_sampling(parts: Parts, capacity: Capacity, vocab_size: int) -> None:
     table = RowTable(RowLayout(replace(capacity, running_requests=1)), parts.device)
     rows = torch.full((1,), PADDING_ROW, dtype=torch.int32, device=parts.device)
     logits = torch.zeros(1, vocab_size, dtype=torch.float32, device=parts.device)
     parts.kernels.sample(logits, table.sampling, Draws(rows, positions=torch.ones_like(rows)))
 
 
-@torch.inference_mode()
-def compile_attention(models: Sequence[CausalLM | NextN], parts: Parts, capacity: Capacity) -> None:
-    _bind_thread(parts.device)
+def _compile_attention(models: Sequence[CausalLM | NextN], parts: Parts, capacity: Capacity) -> None:
     for shape, kv in {shape: model.kv_shape for model in models for shape in model.attention_shapes}.items():
         size = kv.parts, capacity.pages_for(_SCRATCH_TOKENS), capacity.page_size, kv.heads, kv.head_dim
         try:

@@ -2,8 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -41,8 +40,7 @@ from shoal_shard.preflight.rank import check_device, join_and_check
 from shoal_shard.proof.proof import Proof
 from shoal_shard.rank.compiling import (
     LateCompilations,
-    compile_attention,
-    compile_sampling,
+    compile_early,
     use_kernel_cache,
 )
 from shoal_shard.rank.flashinfer_builds import flashinfer_folder
@@ -157,10 +155,7 @@ class Engine:
         self.proof = Proof(flags, models, parts, capacity, world, cached=not tryout)
         if on_gpu and settings.attention_backend == "flashinfer" and world.rank == settings.local_ranks[0]:
             log.info("Building FlashInfer's modules, which takes minutes unless they are on disk.")
-        compiling = (
-            in_thread(partial(compile_attention, models, parts, capacity)),
-            in_thread(partial(compile_sampling, parts, capacity, config.vocab_size)),
-        )
+        compiling = in_thread(partial(compile_early, models, parts, capacity, config.vocab_size))
         if self.proof.due:
             reporter.enter("proving")
             _prove_kernels(self.proof, compiling, reporter)
@@ -169,7 +164,7 @@ class Engine:
         fill_weights(models, folders, reporter)
 
         reporter.enter("warm-up")
-        _await_all(compiling, reporter)
+        await_writer(compiling, flashinfer_folder(), reporter)
         self.proof.check_new_forms(reporter.tick)
         torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
         stages = _assemble(target, draft_model, config, parts, plan)
@@ -199,22 +194,16 @@ class Engine:
         )
 
 
-def _prove_kernels(proof: Proof, compiling: Sequence[Future[None]], reporter: Reporter) -> None:
+def _prove_kernels(proof: Proof, compiling: Future[None], reporter: Reporter) -> None:
     try:
-        _await_all(compiling, reporter)
+        await_writer(compiling, flashinfer_folder(), reporter)
     except LaunchError:
         raise
     except Exception:
         # A kernel that does not compile fails its trial too, which names the flag that avoids it.
-        wait(compiling)
         proof.check_kernels(reporter.tick)
         raise
     proof.check_kernels(reporter.tick)
-
-
-def _await_all(compiling: Sequence[Future[None]], reporter: Reporter) -> None:
-    for work in compiling:
-        await_writer(work, flashinfer_folder(), reporter)
 
 
 def _fetch(settings: EngineSettings, folder: Path, draft: DraftCheckpoint | None, reporter: Reporter) -> list[Path]:

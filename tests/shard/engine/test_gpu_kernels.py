@@ -5,15 +5,18 @@ import gc
 import pytest
 import torch
 
+from tests.support.card import sized
 from tests.support.engine import LocalShard, random_prompt, request
 from tests.support.models import FAMILIES, reference_greedy, reference_logits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 SMALL = {"context_length": 256, "max_total_tokens": 2048, "chunked_prefill_size": 48}
+SMALL |= sized({}, {"max_running_requests": 4})
 
 
 def requests():
-    return [request(random_prompt(5 + 20 * index), 18 - 3 * index, logprobs=True) for index in range(5)]
+    lengths = sized([(5 + 20 * index, 30 - 5 * index) for index in range(5)], [(5, 12), (25, 8), (65, 4)])
+    return [request(random_prompt(prompt), new, logprobs=True) for prompt, new in lengths]
 
 
 def assert_replayed_as_eager(folder, tuned=(), **settings):

@@ -52,21 +52,23 @@ def test_a_launch_that_does_not_fit_is_refused_before_its_weights_are_looked_for
 
 
 def test_kernels_compile_while_the_weights_load_and_before_the_pool_is_made(monkeypatch, tiny):
-    all_running, events = threading.Barrier(3, timeout=30), []
+    both_running, events, compilers = threading.Barrier(2, timeout=30), [], set()
 
-    def meet(*_):
-        all_running.wait()
-        events.append("met")
+    def compile_kernels(*_):
+        both_running.wait()
+        compilers.add(threading.get_ident())
+        events.append("compiled")
 
-    monkeypatch.setattr(PlainKernels, "warm_up", meet)
-    monkeypatch.setattr(PlainKernels, "sample", meet)
-    monkeypatch.setattr(loading, "load_dummy", meet)
+    monkeypatch.setattr(PlainKernels, "warm_up", compile_kernels)
+    monkeypatch.setattr(PlainKernels, "sample", compile_kernels)
+    monkeypatch.setattr(loading, "load_dummy", lambda *_: [both_running.wait() for _ in range(2)])
     monkeypatch.setattr(startup, "empty_pool", lambda *_: events.append("pool") or Mock(device="cpu"))
     for name in ("Runner", "warm_up"):
         monkeypatch.setattr(startup, name, Mock())
     monkeypatch.setattr(startup.Engine, "leader", Mock())
     LocalShard(tiny, load_format="dummy", plain_kernels=True)
-    assert events == ["met", "met", "met", "pool"]
+    assert events == ["compiled", "compiled", "pool"]
+    assert len(compilers) == 1  # Triton parses as it compiles, which not every Python can do in two threads at once.
 
 
 def test_a_build_that_writes_files_is_progress(monkeypatch, tiny, tmp_path):
