@@ -64,8 +64,8 @@ def _write_gguf(folder: Path, path: Path) -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, weight in load_file(folder / "model.safetensors").items():
-        if turned := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
-            weight = weight.unflatten(0, (turned, 2, -1)).transpose(1, 2).flatten(0, 2)  # It rotates adjacent pairs.
+        if rotated := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
+            weight = weight.unflatten(0, (rotated, 2, -1)).transpose(1, 2).flatten(0, 2)  # It rotates adjacent pairs.
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shoal_kernels.attention import gpu as attention
-from shoal_kernels.attention.choice import Verdicts, flashinfer_throughout
+from shoal_kernels.attention.choice import FlashInferWins, flashinfer_throughout
 from shoal_kernels.experts import gpu as grouped
 from shoal_kernels.experts import routing, single
 from shoal_kernels.interface import AttentionBatch, AttentionShape, PlanAttention, PlannedAttention, WorkLimits
@@ -16,10 +16,10 @@ from shoal_kernels.linear import fused
 from shoal_kernels.linear import gpu as matmul
 from shoal_kernels.linear.tiles import PROOF_TOKEN_COUNTS, WARM_UP_TOKEN_COUNTS, TileTable
 from shoal_kernels.matrix import Experts, Matrix
+from shoal_kernels.ngram import gpu as ngram
 from shoal_kernels.norm import gpu as norm
 from shoal_kernels.rope import gpu as rope
 from shoal_kernels.sampling import gpu as sampling
-from shoal_kernels.sequels import gpu as sequels
 from shoal_kernels.swiglu import gpu as activation
 
 
@@ -30,7 +30,7 @@ class GpuKernels:
     proof_token_counts: tuple[int, ...] = PROOF_TOKEN_COUNTS
 
     plan_latent_attention = staticmethod(latent.plan_latent_attention)
-    find_sequels = staticmethod(sequels.find_sequels)
+    ngram_lookup = staticmethod(ngram.ngram_lookup)
     sample = staticmethod(sampling.sample)
 
     def __init__(
@@ -39,44 +39,44 @@ class GpuKernels:
         fused_projections: bool = False,
         dependent_launch: bool = False,
         tiles: TileTable | None = None,
-        verdicts: Verdicts | None = None,
+        flashinfer_wins: FlashInferWins | None = None,
     ) -> None:
-        """`dependent_launch` needs sm_90 or later. Without `tiles` a rule picks them, and without `verdicts` all
+        """`dependent_launch` needs sm_90 or later. Without `tiles` a rule picks them, and without `flashinfer_wins` all
         attention is Triton's."""
-        self._verdicts = verdicts or {}
-        self._attention = attention.GpuAttention(self._verdicts)
+        self._flashinfer_wins = flashinfer_wins or {}
+        self._attention = attention.GpuAttention(self._flashinfer_wins)
         self._fused = fused_projections
-        self._chained = chained = dependent_launch
+        self._pdl = pdl = dependent_launch
         self._tiles = tiles = {} if tiles is None else tiles
         if fused_projections:
             self.warm_up_token_counts = 1, *WARM_UP_TOKEN_COUNTS
-        self.rms_norm = partial(norm.rms_norm, chained=chained)
-        self.add_rms_norm = partial(norm.add_rms_norm, chained=chained)
-        self.swiglu = partial(activation.swiglu, chained=chained)
-        self.rope_and_store = partial(rope.rope_and_store, chained=chained)
-        self.latent_rope_and_store = partial(store.latent_rope_and_store, chained=chained)
-        self.norm_linear = partial(fused.norm_linear, tiles=tiles, chained=chained)
-        self.route = partial(routing.route, tiles=tiles, chained=chained, fusing=fused_projections)
+        self.rms_norm = partial(norm.rms_norm, pdl=pdl)
+        self.add_rms_norm = partial(norm.add_rms_norm, pdl=pdl)
+        self.swiglu = partial(activation.swiglu, pdl=pdl)
+        self.rope_and_store = partial(rope.rope_and_store, pdl=pdl)
+        self.latent_rope_and_store = partial(store.latent_rope_and_store, pdl=pdl)
+        self.norm_linear = partial(fused.norm_linear, tiles=tiles, pdl=pdl)
+        self.route = partial(routing.route, tiles=tiles, pdl=pdl, fusing=fused_projections)
         self.experts_workspace_bytes = partial(grouped.workspace_bytes, tiles=tiles)
 
     def identity(self) -> str:
-        tables = [sorted(map(repr, table.items())) for table in (self._tiles, self._verdicts)]
-        return f"Triton, fused {self._fused}, chained {self._chained}, tuned {tables}"
+        tables = [sorted(map(repr, table.items())) for table in (self._tiles, self._flashinfer_wins)]
+        return f"Triton, fused {self._fused}, pdl {self._pdl}, tuned {tables}"
 
-    def folds(self, tokens: int, matrix: Matrix) -> bool:
+    def can_fuse(self, tokens: int, matrix: Matrix) -> bool:
         return self._fused and fused.serves(tokens, matrix)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
-        product = fused.linear if self.folds(len(x), matrix) else matmul.linear
-        return product(x, matrix, bias, tiles=self._tiles, chained=self._chained)
+        product = fused.linear if self.can_fuse(len(x), matrix) else matmul.linear
+        return product(x, matrix, bias, tiles=self._tiles, pdl=self._pdl)
 
     def experts_mlp(self, x: Tensor, experts: Experts, ids: Tensor, shares: Tensor) -> Tensor:
-        run = single.experts_mlp if len(x) == 1 and self.folds(1, experts.gate) else grouped.experts_mlp
-        return run(x, experts, ids, shares, tiles=self._tiles, chained=self._chained)
+        run = single.experts_mlp if len(x) == 1 and self.can_fuse(1, experts.gate) else grouped.experts_mlp
+        return run(x, experts, ids, shares, tiles=self._tiles, pdl=self._pdl)
 
     def linear_workspace_bytes(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
-        folding_bytes = fused.workspace_bytes(matrix, tokens, dtype) if self._fused else 0
-        return max(folding_bytes, matmul.workspace_bytes(matrix, tokens, dtype, self._tiles))
+        fused_bytes = fused.workspace_bytes(matrix, tokens, dtype) if self._fused else 0
+        return max(fused_bytes, matmul.workspace_bytes(matrix, tokens, dtype, self._tiles))
 
     def norm_workspace_bytes(self, tokens: int, width: int) -> int:
         return 0
@@ -94,8 +94,8 @@ class GpuKernels:
     def attention_libraries(self, shape: AttentionShape, cache_dtype: torch.dtype) -> dict[str, PlanAttention]:
         if not (phases := self._attention.flashinfer_phases(shape, cache_dtype)):
             return {}
-        verdicts = {"Triton": {}, "FlashInfer": flashinfer_throughout(phases)}
-        return {name: partial(self._attention.plan_by, each, shape) for name, each in verdicts.items()}
+        wins = {"Triton": {}, "FlashInfer": flashinfer_throughout(phases)}
+        return {name: partial(self._attention.plan_by, each, shape) for name, each in wins.items()}
 
     def plan_attention(self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
         return self._attention.plan(batch, shape, cache)

@@ -247,7 +247,7 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         """Maps contiguous [tokens, inputs] to x @ matrix.T + bias, contiguous and of the type of `x` and `bias`."""
 
-    def folds(self, tokens: int, matrix: Matrix) -> bool:
+    def can_fuse(self, tokens: int, matrix: Matrix) -> bool:
         """Whether `norm_linear` takes this product. Where it does not, the caller runs the operations one by one."""
 
     def norm_linear(
@@ -283,7 +283,7 @@ class Kernels(Protocol):
     def experts_workspace_bytes(self, experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype) -> int:
         """For `route` and `experts_mlp`."""
 
-    def find_sequels(self, tokens: Tensor, rows: Tensor, ends: Tensor, count: int) -> Tensor:
+    def ngram_lookup(self, tokens: Tensor, rows: Tensor, ends: Tensor, count: int) -> Tensor:
         """Returns [requests, count] int32: indices in each history `tokens[rows[i], : ends[i] + 1]`, for n-gram drafts.
 
         An index from 1 to `ends[i]` is a candidate if the tokens just before it equal the history's last ones. The

@@ -9,10 +9,10 @@ from shoal_kernels.interface import AttentionShape, PlanAttention, PreNorm, Rout
 from shoal_kernels.latent import plain as latent
 from shoal_kernels.linear import plain as matmul
 from shoal_kernels.matrix import Experts, Matrix
+from shoal_kernels.ngram import plain as ngram
 from shoal_kernels.norm import plain as norm
 from shoal_kernels.rope import plain as rope
 from shoal_kernels.sampling import plain as sampling
-from shoal_kernels.sequels import plain as sequels
 from shoal_kernels.swiglu import plain as activation
 
 
@@ -30,13 +30,13 @@ class PlainKernels:
     linear = staticmethod(matmul.linear)
     route = staticmethod(mixture.route)
     experts_mlp = staticmethod(mixture.experts_mlp)
-    find_sequels = staticmethod(sequels.find_sequels)
+    ngram_lookup = staticmethod(ngram.ngram_lookup)
     sample = staticmethod(sampling.sample)
 
     def identity(self) -> str:
         return "plain"
 
-    def folds(self, tokens: int, matrix: Matrix) -> bool:
+    def can_fuse(self, tokens: int, matrix: Matrix) -> bool:
         return False
 
     def norm_linear(

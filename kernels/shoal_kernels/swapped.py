@@ -23,10 +23,10 @@ OPS = {
     "norm-linear": ("norm_linear",),
     "routing": ("route",),
     "experts": ("experts_mlp",),
-    "sequels": ("find_sequels",),
+    "ngram": ("ngram_lookup",),
     "sampling": ("sample",),
 }
-_FOLDED = frozenset(("norm", "linear", "swiglu", "norm-linear"))
+_FUSED = frozenset(("norm", "linear", "swiglu", "norm-linear"))
 
 
 class SwappedKernels(PlainKernels):
@@ -40,8 +40,8 @@ class SwappedKernels(PlainKernels):
     def identity(self) -> str:
         return f"{self._tuned.identity()}, plain {' '.join(sorted(self._plain_ops))}"
 
-    def folds(self, tokens: int, matrix: Matrix) -> bool:
-        return self._plain_ops.isdisjoint(_FOLDED) and self._tuned.folds(tokens, matrix)
+    def can_fuse(self, tokens: int, matrix: Matrix) -> bool:
+        return self._plain_ops.isdisjoint(_FUSED) and self._tuned.can_fuse(tokens, matrix)
 
     def warm_up(self, shape: AttentionShape, cache: Tensor, dtype: torch.dtype) -> None:
         if "attention" not in self._plain_ops:

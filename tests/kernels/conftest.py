@@ -22,7 +22,7 @@ def fused(card):
 
 
 @pytest.fixture
-def folding(fused):
+def fusing(fused):
     """The GPU set with all that is off by default, as far as the card allows."""
     return type(fused)(fused_projections=True, dependent_launch=torch.cuda.get_device_capability() >= (9, 0))
 

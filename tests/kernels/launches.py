@@ -61,7 +61,7 @@ def token_ops(kernels, hidden, intermediate, vocab):
         kernels.rms_norm(x, empty(hidden), 1e-6)
         kernels.add_rms_norm(x, x, empty(hidden), 1e-6)
         kernels.swiglu(empty(tokens, 2 * intermediate))
-        kernels.find_sequels(empty(4, 100, dtype=torch.int32), indices(tokens), indices(tokens), tokens)
+        kernels.ngram_lookup(empty(4, 100, dtype=torch.int32), indices(tokens), indices(tokens), tokens)
         if options:
             drafts, allowed = empty(tokens, 1, dtype=torch.int32), empty(tokens, 16, dtype=torch.int32)
             wanted = replace(wanted, drafts=drafts, allowed=allowed)
@@ -105,12 +105,12 @@ def linear(kernels, form, size, dtype=torch.bfloat16):
     yield from by_token_count(kernels, lambda tokens: kernels.linear(empty(tokens, size[1], dtype=dtype), matrix, bias))
 
 
-def folded(kernels, form, size, gated, dtype=torch.bfloat16):
+def fused_projections(kernels, form, size, gated, dtype=torch.bfloat16):
     matrix, gains = random_matrix(form, size, dtype, "meta"), empty(size[1], dtype=dtype)
 
     def run(tokens):
         x = empty(tokens, size[1], dtype=dtype)
-        if kernels.folds(tokens, matrix):
+        if kernels.can_fuse(tokens, matrix):
             kernels.norm_linear(x, PreNorm(x, gains, 1e-6), matrix, None, gated)
 
     yield from by_token_count(kernels, run)
@@ -145,12 +145,12 @@ BUILDS = {
     "qwen3-8b-tokens": (token_ops, 4096, 12288, 151936),
     "qwen3-8b-attention": (attention, QWEN3_8B),
     "qwen3-8b-fp8-cache": (attention, QWEN3_8B, torch.bfloat16, FLOAT8),
-    "qwen3-8b-gate-up": (folded, "plain", (24576, 4096), True),
-    "qwen3-8b-fp8-qkv": (folded, "fp8-128-128", (6144, 4096), False),
+    "qwen3-8b-gate-up": (fused_projections, "plain", (24576, 4096), True),
+    "qwen3-8b-fp8-qkv": (fused_projections, "fp8-128-128", (6144, 4096), False),
     "qwen3-8b-down": (linear, "plain", (4096, 12288)),
-    "qwen3-0.6b-qkv": (folded, "plain", (4096, 1024), False, torch.float16),
-    "qwen3-0.6b-float32-gate-up": (folded, "plain", (6144, 1024), True, torch.float32),
-    "72b-gate-up": (folded, "int4-128", (59136, 8192), True, torch.float16),
+    "qwen3-0.6b-qkv": (fused_projections, "plain", (4096, 1024), False, torch.float16),
+    "qwen3-0.6b-float32-gate-up": (fused_projections, "plain", (6144, 1024), True, torch.float32),
+    "72b-gate-up": (fused_projections, "int4-128", (59136, 8192), True, torch.float16),
     "r1-tp16-attention": (attention, deepseek_shape(8)),
     "r1-attention-fp8-cache": (attention, deepseek_shape(128), torch.bfloat16, FLOAT8),
     "r1-float32-attention": (attention, deepseek_shape(8), torch.float32),

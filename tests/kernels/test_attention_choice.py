@@ -34,8 +34,8 @@ def wrappers(card, monkeypatch):
     return library.BatchPrefillWithPagedKVCacheWrapper, library.BatchDecodeWithPagedKVCacheWrapper
 
 
-def warmed(verdicts):
-    attention = gpu.GpuAttention(verdicts)
+def warmed(wins):
+    attention = gpu.GpuAttention(wins)
     attention.warm_up(SHAPE, torch.zeros(2, 3, 16, 1, 64, dtype=torch.float16, device="cuda"), torch.float16)
     return attention
 
@@ -47,10 +47,10 @@ def assert_serves(attention):
 
 
 def test_a_step_follows_the_nearest_case():
-    verdicts = {case: case.query_length >= 1024 for case in cases_to_measure(8192)}
-    assert prefers_flashinfer(verdicts, "prefill", [3000, 10], [3000, 10])
-    assert not prefers_flashinfer(verdicts, "prefill", [60], [5000])
-    assert not prefers_flashinfer(verdicts, "decode", [1] * 2000, [1024] * 2000)
+    wins = {case: case.query_length >= 1024 for case in cases_to_measure(8192)}
+    assert prefers_flashinfer(wins, "prefill", [3000, 10], [3000, 10])
+    assert not prefers_flashinfer(wins, "prefill", [60], [5000])
+    assert not prefers_flashinfer(wins, "decode", [1] * 2000, [1024] * 2000)
     assert not prefers_flashinfer({}, "prefill", [3000], [3000])
     assert max(case.query_length for case in cases_to_measure(16)) == 16
 
@@ -68,7 +68,7 @@ def test_flashinfer_may_not_split_keys_where_its_scratch_could_overflow():
     assert gpu.flashinfer.splits_fit(AttentionShape(32, 8, 128, 0.1, None), 128)
 
 
-def test_without_verdicts_flashinfer_is_neither_imported_nor_planned_for(card, monkeypatch):
+def test_without_wins_flashinfer_is_neither_imported_nor_planned_for(card, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
     assert_serves(warmed({}))
     limits = WorkLimits(torch.float16, 64, 64, 1, 1, 100)

@@ -38,8 +38,8 @@ def test_rope_is_a_complex_rotation_and_writes_only_its_slots(kernels, device, d
     norm = QKNorm(torch.randn(dim, **like), torch.randn(dim, **like), 1e-6) if normed else None
 
     def rotate(x):
-        turned = torch.complex(*x.chunk(2, -1)) * (1j * angles[positions, None].double()).exp()
-        return torch.cat([turned.real, turned.imag], -1)
+        rotated = torch.complex(*x.chunk(2, -1)) * (1j * angles[positions, None].double()).exp()
+        return torch.cat([rotated.real, rotated.imag], -1)
 
     queries, keys, values = qkv.double().view(3, -1, dim).split([heads, kv_heads, kv_heads], 1)
     if norm:

@@ -44,21 +44,21 @@ def test_a_chunk_is_expanded_unless_it_is_short_beside_its_prefix():
     assert [prefers_expanded(SHAPE.latent, *chunk) for chunk in ((33, 33), (2, 90), (50, 70))] == [True, False, True]
 
 
-def test_latents_are_normalized_and_adjacent_pairs_turn():
+def test_latents_are_normalized_and_adjacent_pairs_rotate():
     fused, angles, weight = torch.randn(5, 3 * 24 + 72), torch.randn(9, 4), torch.randn(64)
     queries, kv, before = fused[:, :72].unflatten(1, (3, 24)), fused[:, 72:], fused.double()
     positions, slots, cache = ints([8, 0, 3, 3, 5]), ints([17, 4, 31, 16, 2]), torch.zeros(1, 2, 16, 1, 72)
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
     out = KERNELS.latent_rope_and_store(queries, kv, weight, 1e-2, cos_sin, positions, slots, cache)
 
-    def turned(x):
+    def rotated(x):
         pairs = torch.view_as_complex(x.unflatten(2, (4, 2)).contiguous())
         return torch.view_as_real(pairs * torch.exp(1j * angles[positions, None])).flatten(2)
 
     heads, latents = before[:, :72].unflatten(1, (3, 24)), before[:, 72:136]
-    assert_near(out, torch.cat([heads[..., :16], turned(heads[..., 16:])], dim=2))
+    assert_near(out, torch.cat([heads[..., :16], rotated(heads[..., 16:])], dim=2))
     normalized = weight * latents / (latents.square().mean(1, keepdim=True) + 1e-2).sqrt()
-    assert_near(cache.view(32, 72)[slots], torch.cat([normalized, turned(before[:, None, 136:])[:, 0]], dim=1))
+    assert_near(cache.view(32, 72)[slots], torch.cat([normalized, rotated(before[:, None, 136:])[:, 0]], dim=1))
 
 
 @pytest.mark.parametrize("name", BATCHES)

@@ -40,7 +40,7 @@ def trials():
         attention.rope_trial(LATENT, cos_sin[:, :16].contiguous(), normed=False),
         *(attention.attention_trial(layer, lengths) for layer in (GROUPED, LATENT) for lengths in steps),
         sampling.sampling_trial(5000, drafts=True, keep_scores=False),
-        sampling.sequels_trial(500, 3),
+        sampling.ngram_trial(500, 3),
     ]
 
 
@@ -97,7 +97,7 @@ SLIPS = {
     ),
     "no mask": ("sample", lambda x, table, draws, keep: PLAIN.sample(x, table, replace(draws, allowed=None), keep)),
     "no drafts": ("sample", lambda x, table, draws, keep: PLAIN.sample(x, table, replace(draws, drafts=None), keep)),
-    "the worst sequel first": ("find_sequels", lambda *arguments: PLAIN.find_sequels(*arguments).flip(1)),
+    "the worst continuation first": ("ngram_lookup", lambda *arguments: PLAIN.ngram_lookup(*arguments).flip(1)),
 } | {f"no {name}": ignoring(name) for name in SETTINGS_OFF}
 
 
@@ -126,7 +126,7 @@ def test_right_kernels_pass_the_crowded_step(fused, device, layer):
 
 def test_every_operation_has_a_name_for_its_flag_and_a_slip():
     methods = {method for methods in OPS.values() for method in methods}
-    about = "identity", "warm_up", "attention_libraries", "folds"
+    about = "identity", "warm_up", "attention_libraries", "can_fuse"
     declared = {name for name, value in vars(Kernels).items() if callable(value) and not name.startswith("_")}
     assert methods == {name for name in declared - {*about} if not name.endswith("_bytes")}
     assert methods == {method for method, _ in SLIPS.values()}
@@ -153,4 +153,4 @@ def test_a_swap_leaves_every_other_operation_tuned_and_plans_for_the_twin(fused,
         own += kernels.norm_workspace_bytes(512, 4096) + kernels.linear_workspace_bytes(matrix, 512, DTYPE)
         return own + kernels.experts_workspace_bytes(experts, ROUTING, 512, DTYPE)
 
-    assert (scratch_bytes(swapped) > scratch_bytes(fused)) == (op not in ("swiglu", "norm-linear", "sequels"))
+    assert (scratch_bytes(swapped) > scratch_bytes(fused)) == (op not in ("swiglu", "norm-linear", "ngram"))

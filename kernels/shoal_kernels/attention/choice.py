@@ -1,6 +1,6 @@
-"""Which library serves a step: a pure function of the verdicts and the step's lengths.
+"""Which library serves a step: a pure function of the step's lengths and the cases that FlashInfer wins.
 
-Without verdicts it is Triton. They come from `shoal tune` or from --attention-backend, and never from a running shard.
+Those come from `shoal tune` or from --attention-backend, and never from a running shard. With none, it is Triton.
 """
 
 import math
@@ -28,10 +28,10 @@ class Case:
     kv_length: int
 
 
-Verdicts = Mapping[Case, bool]  # true where FlashInfer was faster
+FlashInferWins = Mapping[Case, bool]  # true where FlashInfer was faster
 
 
-def obstacle(shape: AttentionShape, cache_dtype: torch.dtype) -> str | None:
+def unsupported_reason(shape: AttentionShape, cache_dtype: torch.dtype) -> str | None:
     """What keeps FlashInfer from serving such layers, if anything."""
     if shape.latent:
         return "latent attention"
@@ -44,13 +44,13 @@ def obstacle(shape: AttentionShape, cache_dtype: torch.dtype) -> str | None:
     return None
 
 
-def flashinfer_throughout(phases: Sequence[Phase] = PHASES) -> Verdicts:
+def flashinfer_throughout(phases: Sequence[Phase] = PHASES) -> FlashInferWins:
     return {Case(phase, 1, 1, 1): True for phase in phases}
 
 
-def flashinfer_phases(verdicts: Verdicts) -> tuple[Phase, ...]:
+def flashinfer_phases(wins: FlashInferWins) -> tuple[Phase, ...]:
     """Those in which FlashInfer serves any step, and so needs its module."""
-    return tuple(phase for phase in PHASES if any(won for case, won in verdicts.items() if case.phase == phase))
+    return tuple(phase for phase in PHASES if any(won for case, won in wins.items() if case.phase == phase))
 
 
 def cases_to_measure(max_prefill_tokens: int) -> list[Case]:
@@ -72,10 +72,10 @@ def host_lengths(phase: Phase, batch: AttentionBatch) -> tuple[Sequence[int], Se
 
 
 def prefers_flashinfer(
-    verdicts: Verdicts, phase: Phase, query_lengths: Sequence[int], kv_lengths: Sequence[int]
+    wins: FlashInferWins, phase: Phase, query_lengths: Sequence[int], kv_lengths: Sequence[int]
 ) -> bool:
     """Nearness is by ratio, in the number of queries and in the keys that the average query has."""
-    cases = [case for case in verdicts if case.phase == phase]
+    cases = [case for case in wins if case.phase == phase]
     queries = sum(query_lengths)
     if not cases or not queries:
         return False
@@ -84,4 +84,4 @@ def prefers_flashinfer(
     def distance(case: Case) -> float:
         return math.hypot(math.log(case.requests * case.query_length / queries), math.log(case.kv_length / keys))
 
-    return verdicts[min(cases, key=distance)]
+    return wins[min(cases, key=distance)]

@@ -70,7 +70,7 @@ def attend_keys(
     tree_masks, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
     rotary_query=None, ROTARY: tl.constexpr = 0,
 ):  # fmt: skip
-    """Folds keys `start` to `end` into the state. Without `positions`, all are visible and fill whole blocks."""
+    """Accumulates keys `start` to `end` into the state. Without `positions`, all are visible and fill whole blocks."""
     # With a tall tile of latents, what Triton would keep outside the loop no longer fits the registers.
     for first in tl.range(start, end, KEYS, disable_licm=ROTARY > 0 and query.shape[0] >= 64):
         index = first + tl.arange(0, KEYS)
@@ -94,12 +94,12 @@ def attend_keys(
                 bit = (tree_masks[:, None] >> tl.minimum(tl.maximum(node, 0), 63).to(tl.int64)) & 1
                 visible = tl.where(node >= 0, bit == 1, visible)
             scores = tl.where(visible & (index < end)[None, :], scores, float("-inf"))
-        peak, mass, total = fold(scores, values, peak, mass, total)
+        peak, mass, total = online_softmax(scores, values, peak, mass, total)
     return peak, mass, total
 
 
 @device_function
-def fold(scores, values, peak, mass, total):
+def online_softmax(scores, values, peak, mass, total):
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
     total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")

@@ -1,4 +1,4 @@
-"""Attention on a GPU: Triton, and FlashInfer for the steps that the verdicts give it."""
+"""Attention on a GPU: Triton, and FlashInfer for the steps where it is faster."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,12 @@ from torch import Tensor
 from shoal_kernels.attention import decode, flashinfer, measure, prefill
 from shoal_kernels.attention.choice import (
     Case,
+    FlashInferWins,
     Phase,
-    Verdicts,
     flashinfer_phases,
     host_lengths,
-    obstacle,
     prefers_flashinfer,
+    unsupported_reason,
 )
 from shoal_kernels.attention.flash import AttendInto
 from shoal_kernels.interface import AttentionBatch, AttentionShape, PlannedAttention, WorkLimits
@@ -22,12 +22,12 @@ def plan_triton(phase: Phase, batch: AttentionBatch, shape: AttentionShape, cach
 
 
 class GpuAttention:
-    def __init__(self, verdicts: Verdicts) -> None:
-        self._verdicts = verdicts
+    def __init__(self, wins: FlashInferWins) -> None:
+        self._wins = wins
         self._libraries: dict[AttentionShape, flashinfer.FlashInferAttention] = {}
 
     def flashinfer_phases(self, shape: AttentionShape, cache_dtype: torch.dtype) -> tuple[Phase, ...]:
-        return () if obstacle(shape, cache_dtype) else flashinfer_phases(self._verdicts)
+        return () if unsupported_reason(shape, cache_dtype) else flashinfer_phases(self._wins)
 
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
         library_bytes = flashinfer.WORKSPACE_BYTES if self.flashinfer_phases(shape, limits.dtype) else 0
@@ -39,19 +39,19 @@ class GpuAttention:
             self._libraries[shape] = flashinfer.build(shape, cache, phases)
 
     def plan(self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
-        return self.plan_by(self._verdicts, shape, batch, shape, cache)
+        return self.plan_by(self._wins, shape, batch, shape, cache)
 
     def plan_by(
-        self, verdicts: Verdicts, built_for: AttentionShape, batch: AttentionBatch, shape: AttentionShape, cache: Tensor
+        self, wins: FlashInferWins, warmed: AttentionShape, batch: AttentionBatch, shape: AttentionShape, cache: Tensor
     ) -> PlannedAttention:
-        """`built_for` has been warmed up. `shape` may differ from it in the length of its window."""
-        library = self._libraries.get(built_for)
+        """`shape` may differ from the `warmed` one in the length of its window."""
+        library = self._libraries.get(warmed)
         decode_end = batch.decode_requests * batch.decode_width
         end = decode_end + sum(batch.prefill_query_lengths)
         phases: dict[Phase, slice] = {"decode": slice(0, decode_end), "prefill": slice(decode_end, end)}
 
         def plan(phase: Phase) -> AttendInto:
-            if library and prefers_flashinfer(verdicts, phase, *host_lengths(phase, batch)):
+            if library and prefers_flashinfer(wins, phase, *host_lengths(phase, batch)):
                 return library.plan(phase, batch, shape, cache)
             return plan_triton(phase, batch, shape, cache)
 

@@ -20,17 +20,17 @@ from shoal_kernels.sampling.plain import sample_with
 log = logging.getLogger(__name__)
 
 FEW_TOKENS = 64  # With more, the arithmetic outweighs PyTorch's cost per call.
-TURNED_FROM = 6  # With fewer tokens, a product is bound by memory, and is not worth turning them for.
+TRANSPOSED_FROM = 6  # With fewer tokens, a product is bound by memory, and is not worth transposing them for.
 
 
 class CpuKernels(PlainKernels):
-    proof_token_counts: tuple[int, ...] = 1, TURNED_FROM - 1, 19  # The last is one block of turned tokens and a part.
+    proof_token_counts: tuple[int, ...] = 1, TRANSPOSED_FROM - 1, 19  # The last is one transposed block and a part.
 
     def __init__(self, dtype: torch.dtype, cache_folder: Path) -> None:
         self._dtype, self._cache_folder = dtype, cache_folder
         self._at = partial(_address, dtype)
         # PyTorch can use a processor's bfloat16 instructions, which win once the arithmetic counts.
-        self._most_multiplied = TURNED_FROM - 1 if dtype == torch.bfloat16 and multiplies_bfloat16() else FEW_TOKENS
+        self._most_multiplied = TRANSPOSED_FROM - 1 if dtype == torch.bfloat16 and multiplies_bfloat16() else FEW_TOKENS
 
     @cached_property
     def library(self) -> ctypes.CDLL | None:
@@ -84,18 +84,18 @@ class CpuKernels(PlainKernels):
         outputs = matrix.shape[0]
         out = x.new_empty(tokens, outputs)
         addresses = self._at(x), self._at(matrix), self._at(bias), out.data_ptr()
-        if tokens < TURNED_FROM:
+        if tokens < TRANSPOSED_FROM:
             self.library.linear(*addresses, tokens, outputs, inputs)
         else:
-            scratch = x.new_empty(_turned_floats(tokens, inputs), dtype=torch.float32)
-            self.library.linear_turned(*addresses, scratch.data_ptr(), tokens, outputs, inputs)
+            scratch = x.new_empty(_transposed_floats(tokens, inputs), dtype=torch.float32)
+            self.library.linear_transposed(*addresses, scratch.data_ptr(), tokens, outputs, inputs)
         return out
 
     def linear_workspace_bytes(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
-        turned_bytes = 4 * _turned_floats(min(tokens, FEW_TOKENS), matrix.shape[-1])
+        transposed_bytes = 4 * _transposed_floats(min(tokens, FEW_TOKENS), matrix.shape[-1])
         # PyTorch's bfloat16 product may hold its sums in float32.
         sums_bytes = 4 * tokens * matrix.shape[-2] if dtype == torch.bfloat16 else 0
-        return max(turned_bytes, sums_bytes + super().linear_workspace_bytes(matrix, tokens, dtype))
+        return max(transposed_bytes, sums_bytes + super().linear_workspace_bytes(matrix, tokens, dtype))
 
     def rope_and_store(
         self, qkv: Tensor, norm: QKNorm | None, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
@@ -139,15 +139,17 @@ class CpuKernels(PlainKernels):
         if keep_scores or not (library := self.library):
             return super().sample(logits, table, draws, keep_scores)
 
-        def race(scores: Tensor, key: Tensor) -> Tensor:
+        def gumbel_argmax(scores: Tensor, key: Tensor) -> Tensor:
             winner = torch.empty_like(key)
-            library.race(_address(torch.float32, scores), _address(torch.int64, key), winner.data_ptr(), len(scores))
+            library.gumbel_argmax(
+                _address(torch.float32, scores), _address(torch.int64, key), winner.data_ptr(), len(scores)
+            )
             return winner
 
-        return sample_with(race, logits, table, draws, keep_scores=False)
+        return sample_with(gumbel_argmax, logits, table, draws, keep_scores=False)
 
 
-def _turned_floats(tokens: int, inputs: int) -> int:
+def _transposed_floats(tokens: int, inputs: int) -> int:
     return -(-tokens // 16) * 16 * inputs
 
 

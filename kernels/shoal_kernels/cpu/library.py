@@ -18,16 +18,16 @@ DTYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
 
 _SOURCES = Path(__file__).parent
 _COMPILE_TIMEOUT_S = 120
-_SEAL_BYTES = 32
+_CHECKSUM_BYTES = 32
 # Each function takes its pointers, then its sizes, then its floats.
 _ARGUMENTS = {
     "add_rms_norm": (5, 2, 1),
     "swiglu": (2, 2, 0),
     "linear": (4, 3, 0),
-    "linear_turned": (5, 3, 0),
+    "linear_transposed": (5, 3, 0),
     "rope_and_store": (8, 5, 1),
     "attend_decodes": (9, 9, 1),
-    "race": (3, 1, 0),
+    "gumbel_argmax": (3, 1, 0),
 }
 
 
@@ -68,12 +68,12 @@ def load_library(dtype: torch.dtype, cache_folder: Path) -> ctypes.CDLL:
 def _load(path: Path) -> ctypes.CDLL:
     """Mapping a truncated library raises no error. It kills the process with SIGBUS."""
     contents = path.read_bytes()
-    if contents[-_SEAL_BYTES:] != _seal(contents[:-_SEAL_BYTES]):
+    if contents[-_CHECKSUM_BYTES:] != _checksum(contents[:-_CHECKSUM_BYTES]):
         raise OSError(f"{path} is damaged")
     return ctypes.CDLL(str(path))
 
 
-def _seal(library: bytes) -> bytes:
+def _checksum(library: bytes) -> bytes:
     """It follows the library in its file, where the loader does not look, so that one rename publishes both."""
     return hashlib.sha256(library).digest()
 
@@ -89,5 +89,5 @@ def _compile(flags: list[str], path: Path) -> None:
         if result.returncode:
             raise BuildError(f"{shlex.join(compiler)} exited with {result.returncode}: {result.stderr.strip()[-500:]}")
         library = built.read_bytes()
-        built.write_bytes(library + _seal(library))
+        built.write_bytes(library + _checksum(library))
         built.replace(path)

@@ -7,10 +7,10 @@
 
 #if defined(__AVX512F__) || defined(__aarch64__)  // These have 32 registers, and the others 16.
 #define DOT_TOKENS 4
-#define TURNED_ROWS 8
+#define TRANSPOSED_ROWS 8
 #else
 #define DOT_TOKENS 2
-#define TURNED_ROWS 6
+#define TRANSPOSED_ROWS 6
 #endif
 #define DOT_ROWS 4
 #define LINE 16  // the floats in a cache line
@@ -67,31 +67,31 @@ void linear(const element *x, const element *matrix, const element *bias, elemen
     }
 }
 
-// Each lane holds a token, and meets one weight at a time. `turned` has `inputs` vectors for each run of LANES tokens.
-TILE turned_tile(const Product *p, const lanes *turned, const float *const rows[TURNED_ROWS], int64_t first_token,
-                 int vectors, int64_t first_row) {
+// Each lane holds a token, and meets one weight at a time. `xt` has `inputs` vectors for each run of LANES tokens.
+TILE transposed_tile(const Product *p, const lanes *xt, const float *const rows[TRANSPOSED_ROWS], int64_t first_token,
+                     int vectors, int64_t first_row) {
     int64_t inputs = p->inputs, i = 0;
-    const element *next = row_at(p, first_row + TURNED_ROWS);
-    turned += first_token / LANES * inputs;
-    lanes sums[2][TURNED_ROWS] = {0};
-#define ADD_INPUT(input)                        \
-    for (int row = 0; row < TURNED_ROWS; row++) \
-        for (int v = 0; v < vectors; v++) sums[v][row] += rows[row][input] * turned[v * inputs + input]
+    const element *next = row_at(p, first_row + TRANSPOSED_ROWS);
+    xt += first_token / LANES * inputs;
+    lanes sums[2][TRANSPOSED_ROWS] = {0};
+#define ADD_INPUT(input)                            \
+    for (int row = 0; row < TRANSPOSED_ROWS; row++) \
+        for (int v = 0; v < vectors; v++) sums[v][row] += rows[row][input] * xt[v * inputs + input]
     for (; i + LINE <= inputs; i += LINE) {
-        for (int row = 0; row < TURNED_ROWS; row++) __builtin_prefetch(next + i * TURNED_ROWS + row * LINE);
+        for (int row = 0; row < TRANSPOSED_ROWS; row++) __builtin_prefetch(next + i * TRANSPOSED_ROWS + row * LINE);
 #pragma GCC unroll 16
         for (int j = 0; j < LINE; j++) ADD_INPUT(i + j);
     }
     for (; i < inputs; i++) ADD_INPUT(i);
     for (int token = 0; token < vectors * LANES && first_token + token < p->tokens; token++) {
-        for (int row = 0; row < TURNED_ROWS; row++)
+        for (int row = 0; row < TRANSPOSED_ROWS; row++)
             put(p, first_token + token, first_row + row, sums[token / LANES][row][token % LANES]);
     }
 }
 
 // `scratch` has room for the tokens, rounded up to 16, as floats.
-void linear_turned(const element *x, const element *matrix, const element *bias, element *out, lanes *scratch,
-                   int64_t tokens, int64_t outputs, int64_t inputs) {
+void linear_transposed(const element *x, const element *matrix, const element *bias, element *out, lanes *scratch,
+                       int64_t tokens, int64_t outputs, int64_t inputs) {
     const Product p = {matrix, bias, out, tokens, outputs, inputs};
 #pragma omp parallel
     {
@@ -101,14 +101,14 @@ void linear_turned(const element *x, const element *matrix, const element *bias,
                 scratch[token / LANES * inputs + i][token % LANES] = token < tokens ? widen(x[token * inputs + i]) : 0;
         }
 #pragma omp for schedule(guided, 8)
-        for (int64_t first = 0; first < outputs; first += TURNED_ROWS) {
-            float widened[TURNED_ROWS][sizeof(element) < sizeof(float) ? inputs : 1];
-            const float *rows[TURNED_ROWS];
-            for (int row = 0; row < TURNED_ROWS; row++)
+        for (int64_t first = 0; first < outputs; first += TRANSPOSED_ROWS) {
+            float widened[TRANSPOSED_ROWS][sizeof(element) < sizeof(float) ? inputs : 1];
+            const float *rows[TRANSPOSED_ROWS];
+            for (int row = 0; row < TRANSPOSED_ROWS; row++)
                 rows[row] = floats(row_at(&p, first + row), inputs, widened[row]);
             int64_t token = 0;
-            for (; token + LANES < tokens; token += 2 * LANES) turned_tile(&p, scratch, rows, token, 2, first);
-            if (token < tokens) turned_tile(&p, scratch, rows, token, 1, first);
+            for (; token + LANES < tokens; token += 2 * LANES) transposed_tile(&p, scratch, rows, token, 2, first);
+            if (token < tokens) transposed_tile(&p, scratch, rows, token, 1, first);
         }
     }
 }

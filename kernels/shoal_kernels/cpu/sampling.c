@@ -13,7 +13,7 @@ static inline float uniform_for(uint64_t key, uint64_t token) {
 }
 
 // The noise is at most -log(uniform). So few tokens can beat the best so far, and only those need their logarithms.
-void race(const float *scores, const uint64_t *key, int64_t *winner, int64_t tokens) {
+void gumbel_argmax(const float *scores, const uint64_t *key, int64_t *winner, int64_t tokens) {
     float best = -INFINITY;
     *winner = 0;
     for (int64_t first = 0; first < tokens; first += BLOCK_TOKENS) {

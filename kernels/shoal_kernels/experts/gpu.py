@@ -9,7 +9,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from shoal_kernels.chain import follow
 from shoal_kernels.interface import Routing
 from shoal_kernels.jit import ceil_div, device_function, kernel, next_power_of_two
 from shoal_kernels.linear.gpu import BLOCK_SUMS, split_bytes
@@ -24,18 +23,19 @@ from shoal_kernels.linear.product import (
 from shoal_kernels.linear.rounding import activations, activations_bytes
 from shoal_kernels.linear.tiles import CLASS_SIZES, Kind, TileTable, choose_tile, class_size, describe
 from shoal_kernels.matrix import Experts, Matrix
+from shoal_kernels.pdl import pdl_wait
 
 BLOCK_PAIRS = 2048
 
 
-def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, tiles: TileTable, chained: bool) -> Tensor:
+def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, tiles: TileTable, pdl: bool) -> Tensor:
     (tokens, top_k), (held, _, hidden) = ids.shape, experts.gate.shape
     pairs, size = tokens * top_k, class_size(tokens)
     queues = counts = None
     if size > CLASS_SIZES[0]:
         queues, counts = ids.new_empty(held, tokens), ids.new_empty(held)
         _queue_pairs[(held,)](
-            ids, queues, counts, tokens, pairs, experts.first, BLOCK_PAIRS, num_warps=8, launch_pdl=chained
+            ids, queues, counts, tokens, pairs, experts.first, BLOCK_PAIRS, num_warps=8, launch_pdl=pdl
         )
     busy_rows = min(size, 3 * size * top_k // (2 * experts.total))  # half as many again as the average expert has
 
@@ -45,17 +45,17 @@ def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, til
         row_tiles = pairs if queues is None else min(pairs, pairs // tile.rows + held)
         out = x.new_empty(pairs, matrix.shape[1])
         _project[(row_tiles * ceil_div(matrix.shape[1], tile.outputs),)](
-            *activations(source, matrix, tokens, chained), matrix_tensors(matrix),
+            *activations(source, matrix, tokens, pdl), matrix_tensors(matrix),
             None if up is None else matrix_tensors(up), out, ids, queues, counts, tokens, experts.first,
             up is not None, held, top_k, next_power_of_two(held), next_power_of_two(top_k),
             **size_arguments(matrix, tile), maxnreg=most_registers(matrix, tile) if up is None else None,
-            launch_pdl=chained,
+            launch_pdl=pdl,
         )  # fmt: skip
         return out
 
     results, out = project(project(x, experts.gate, experts.up), experts.down, None), torch.empty_like(x)
     _combine[(tokens, ceil_div(hidden, BLOCK_SUMS))](
-        results, ids, shares, out, experts.first, held, hidden, top_k, BLOCK_SUMS, launch_pdl=chained
+        results, ids, shares, out, experts.first, held, hidden, top_k, BLOCK_SUMS, launch_pdl=pdl
     )
     return out
 
@@ -72,7 +72,7 @@ def workspace_bytes(experts: Experts, routing: Routing, tokens: int, dtype: torc
 @kernel()
 def _queue_pairs(ids, queues, counts, tokens, pairs, first, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
     """Lists one expert's pairs. A token chooses an expert at most once, so a queue has room for all of them."""
-    follow(launch_pdl)
+    pdl_wait(launch_pdl)
     expert = tl.program_id(0)
     queue, count = queues + expert.to(tl.int64) * tokens, tl.zeros_like(expert)
     for start in range(0, pairs, BLOCK):
@@ -94,7 +94,7 @@ def _project(
     """If GATED, `matrix` is the gate, `x` has a row for each token, and SwiGLU is applied. Otherwise its rows are
     pairs, and `up` is None. Triton 3.6 cannot ask that of a tuple that holds a None."""
     STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
-    follow(launch_pdl)  # Which weights it needs depends on the kernel before.
+    pdl_wait(launch_pdl)  # Which weights it needs depends on the kernel before.
     tile, outputs = place_tile(OUTPUTS, COLUMNS)
     if queues is None:
         expert, pairs = _find_pairs(tile, ids, tokens, first, TOP_K, BLOCK_K, ROWS)
@@ -145,7 +145,7 @@ def _combine(
     results, ids, shares, out, first,
     HELD: tl.constexpr, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
-    follow(launch_pdl)
+    pdl_wait(launch_pdl)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(TOP_K):

@@ -5,23 +5,23 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from shoal_kernels.chain import follow
 from shoal_kernels.interface import Routing
 from shoal_kernels.jit import device_function, kernel, next_power_of_two
 from shoal_kernels.linear import fused
 from shoal_kernels.linear.gpu import linear_parts
 from shoal_kernels.linear.tiles import TileTable
+from shoal_kernels.pdl import pdl_wait
 
 _FAR = tl.constexpr(1e30)
 
 
 def route(
-    x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, *, tiles: TileTable, chained: bool, fusing: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, *, tiles: TileTable, pdl: bool, fusing: bool
 ) -> tuple[Tensor, Tensor]:
     if fusing and len(x) == 1:
-        parts = fused.logits(x.contiguous(), weight, tiles, chained)[:, None]
+        parts = fused.logits(x.contiguous(), weight, tiles, pdl)[:, None]
     else:
-        parts = linear_parts(x.contiguous(), weight, tiles, chained)
+        parts = linear_parts(x.contiguous(), weight, tiles, pdl)
     tokens, splits, experts = parts.shape
     ids, shares = x.new_empty(tokens, routing.top_k, dtype=torch.int32), parts.new_empty(tokens, routing.top_k)
     groups = routing.groups if routing.top_groups < routing.groups else 1
@@ -29,7 +29,7 @@ def route(
         parts, splits, bias, ids, shares, float(routing.scale), routing.top_k, routing.scoring == "sigmoid",
         routing.renormalize, groups, experts // groups, routing.top_groups, routing.group_best,
         next_power_of_two(groups), next_power_of_two(experts // groups), next_power_of_two(routing.top_k), num_warps=1,
-        launch_pdl=chained,
+        launch_pdl=pdl,
     )  # fmt: skip
     return ids, shares
 
@@ -40,7 +40,7 @@ def _choose(
     GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_K: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
-    follow(launch_pdl)
+    pdl_wait(launch_pdl)
     token = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, BLOCK_GROUPS)[:, None], tl.arange(0, BLOCK_SIZE)[None, :]
     expert, real = group * SIZE + member, (group < GROUPS) & (member < SIZE)

@@ -9,26 +9,26 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from shoal_kernels.chain import follow
 from shoal_kernels.jit import ceil_div, device_function, kernel
 from shoal_kernels.linear.product import matrix_tensors, size_arguments
 from shoal_kernels.linear.tiles import TileTable, choose_tile, describe
 from shoal_kernels.linear.vector import multiply_vector
 from shoal_kernels.matrix import Experts
+from shoal_kernels.pdl import pdl_wait
 
 
-def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, tiles: TileTable, chained: bool) -> Tensor:
+def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, tiles: TileTable, pdl: bool) -> Tensor:
     top_k, (held, width, hidden) = ids.shape[1], experts.gate.shape
     inner, out = x.new_empty(top_k, width), torch.empty_like(x)
     tile = choose_tile(tiles, describe("experts up", experts.gate, x.dtype, 1))
     _gate_and_up[(ceil_div(width, tile.outputs), top_k)](
         x, matrix_tensors(experts.gate), matrix_tensors(experts.up), inner, ids, experts.first, held,
-        **size_arguments(experts.gate, tile), launch_pdl=chained,
+        **size_arguments(experts.gate, tile), launch_pdl=pdl,
     )  # fmt: skip
     tile = choose_tile(tiles, describe("experts down", experts.down, x.dtype, 1))
     _down_and_sum[(ceil_div(hidden, tile.outputs),)](
         inner, matrix_tensors(experts.down), out, ids, shares, experts.first, held, top_k,
-        **size_arguments(experts.down, tile), launch_pdl=chained,
+        **size_arguments(experts.down, tile), launch_pdl=pdl,
     )  # fmt: skip
     return out
 
@@ -39,7 +39,7 @@ def _gate_and_up(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
-    follow(launch_pdl)
+    pdl_wait(launch_pdl)
     choice, outputs = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     inside = (outputs < OUTPUTS) | (OUTPUTS % COLUMNS == 0)
     expert, held = _find_expert(ids + choice, first, inside, HELD)
@@ -59,7 +59,7 @@ def _down_and_sum(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
-    follow(launch_pdl)
+    pdl_wait(launch_pdl)
     outputs = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     inside, total = (outputs < OUTPUTS) | (OUTPUTS % COLUMNS == 0), tl.zeros([COLUMNS, DEPTH // 8], tl.float32)
     for choice in tl.range(TOP_K, loop_unroll_factor=STAGES):

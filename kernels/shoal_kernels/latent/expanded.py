@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
-from shoal_kernels.attention.flash import empty_state, fold, load_heads, padded, store_heads
+from shoal_kernels.attention.flash import empty_state, load_heads, online_softmax, padded, store_heads
 from shoal_kernels.attention.pages import list_pages
 from shoal_kernels.float8 import as_stored
 from shoal_kernels.interface import AttentionBatch, AttentionShape, WorkLimits
@@ -104,5 +104,5 @@ def _attend_keys(
         scores = tl.dot(rotary_query, tl.trans(rotary_keys), scores, input_precision="ieee") * scale
         if positions is not None:
             scores = tl.where(index[None, :] <= positions[:, None], scores, float("-inf"))
-        peak, mass, total = fold(scores, values, peak, mass, total)
+        peak, mass, total = online_softmax(scores, values, peak, mass, total)
     return peak, mass, total

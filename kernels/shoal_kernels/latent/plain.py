@@ -28,14 +28,14 @@ def latent_rope_and_store(
     rotary_dim = cos_sin.shape[1]
     cos, sin = cos_sin.index_select(0, positions).unsqueeze(1).chunk(2, dim=2)
 
-    def turn(x: Tensor) -> Tensor:
+    def rotate(x: Tensor) -> Tensor:
         even, odd = x.unflatten(2, (-1, 2)).unbind(3)
-        turned = (even * cos).addcmul_(odd, sin, value=-1), (odd * cos).addcmul_(even, sin)
-        return torch.stack(turned, dim=3).flatten(2).to(x.dtype)
+        rotated = (even * cos).addcmul_(odd, sin, value=-1), (odd * cos).addcmul_(even, sin)
+        return torch.stack(rotated, dim=3).flatten(2).to(x.dtype)
 
     latents, rotary_keys = kv.unsqueeze(1).split_with_sizes([len(norm_weight), rotary_dim], dim=2)
-    store(cache[0], slots, torch.cat([rms_norm(latents, norm_weight, eps), turn(rotary_keys)], dim=2))
-    queries[..., -rotary_dim:] = turn(queries[..., -rotary_dim:])
+    store(cache[0], slots, torch.cat([rms_norm(latents, norm_weight, eps), rotate(rotary_keys)], dim=2))
+    queries[..., -rotary_dim:] = rotate(queries[..., -rotary_dim:])
     return queries
 
 

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
-"""A projection of a few tokens as one kernel, with the norm before it and SwiGLU after it folded in.
+"""A projection of a few tokens as one kernel, with the norm before it and SwiGLU after it fused in.
 
 So few tokens wait only for the weights, and each launch in between leaves the memory idle. Every program takes all the
 inputs of some outputs, and so can work out the norm for itself. One token goes through `vector.py`, and more through
@@ -10,13 +10,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from shoal_kernels.chain import follow
 from shoal_kernels.interface import PreNorm
 from shoal_kernels.jit import ceil_div, device_function, kernel
 from shoal_kernels.linear.product import matrix_tensors, prefetch_weights, size_arguments
 from shoal_kernels.linear.tiles import CLASS_SIZES, Kind, TileTable, choose_tile, describe
 from shoal_kernels.linear.vector import multiply_vector, read_inputs
 from shoal_kernels.matrix import Int4Matrix, Matrix
+from shoal_kernels.pdl import pdl_wait
 
 MOST_TOKENS = CLASS_SIZES[0]
 _STREAM_BLOCK = tl.constexpr(256)
@@ -30,27 +30,27 @@ def serves(tokens: int, matrix: Matrix) -> bool:
     return tokens == 1 and not act_order
 
 
-def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, *, tiles: TileTable, chained: bool) -> Tensor:
+def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, *, tiles: TileTable, pdl: bool) -> Tensor:
     out = x.new_empty(len(x), matrix.shape[0])
-    _launch("fused", (x, None, None), 0.0, matrix, bias, out, None, tiles, chained)
+    _launch("fused", (x, None, None), 0.0, matrix, bias, out, None, tiles, pdl)
     return out
 
 
-def logits(x: Tensor, matrix: Tensor, tiles: TileTable, chained: bool) -> Tensor:
+def logits(x: Tensor, matrix: Tensor, tiles: TileTable, pdl: bool) -> Tensor:
     """The product in float32."""
     out = x.new_empty(len(x), len(matrix), dtype=torch.float32)
-    _launch("fused", (x, None, None), 0.0, matrix, None, out, None, tiles, chained)
+    _launch("fused", (x, None, None), 0.0, matrix, None, out, None, tiles, pdl)
     return out
 
 
 def norm_linear(
-    x: Tensor, norm: PreNorm, matrix: Matrix, bias: Tensor | None, gated: bool, *, tiles: TileTable, chained: bool
+    x: Tensor, norm: PreNorm, matrix: Matrix, bias: Tensor | None, gated: bool, *, tiles: TileTable, pdl: bool
 ) -> tuple[Tensor, Tensor]:
     # Programs read the old stream for as long as the kernel runs, so the new one cannot take its place.
     x, residual = x.contiguous(), None if norm.residual is None else norm.residual.contiguous()
     out, stream = x.new_empty(len(x), matrix.shape[0] // (1 + gated)), None if residual is None else torch.empty_like(x)
     kind: Kind = "gated" if gated else "normed"
-    _launch(kind, (x, residual, norm.weight), norm.eps, matrix, bias, out, stream, tiles, chained)
+    _launch(kind, (x, residual, norm.weight), norm.eps, matrix, bias, out, stream, tiles, pdl)
     return out, x if stream is None else stream
 
 
@@ -68,13 +68,13 @@ def _launch(
     out: Tensor,
     stream: Tensor | None,
     tiles: TileTable,
-    chained: bool,
+    pdl: bool,
 ) -> None:
     tokens, dtype = len(out), source[0].dtype
     tile = choose_tile(tiles, describe(kind, matrix, dtype, 1 if tokens == 1 else MOST_TOKENS))
     _fused_linear[(ceil_div(matrix.shape[0], tile.outputs),)](
         source, eps, matrix_tensors(matrix), bias, out, stream, tokens, kind == "gated",
-        **size_arguments(matrix, tile), launch_pdl=chained,
+        **size_arguments(matrix, tile), launch_pdl=pdl,
     )  # fmt: skip
 
 
@@ -99,7 +99,7 @@ def _fused_linear(
     else:
         if launch_pdl:
             prefetch_weights(matrix, tl.where(held, outputs, 0), 0, INPUTS, DEPTH)
-        follow(launch_pdl)
+        pdl_wait(launch_pdl)
         total, squares = _multiply_rows(source, rows, rows < tokens, matrix[0], outputs, held, INPUTS, DEPTH)
 
     if source[2] is not None:

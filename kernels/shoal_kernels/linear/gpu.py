@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
-from shoal_kernels.chain import follow
 from shoal_kernels.jit import ceil_div, kernel
 from shoal_kernels.linear.plain import sorted_bytes
 from shoal_kernels.linear.product import (
@@ -25,30 +24,31 @@ from shoal_kernels.linear.product import (
 from shoal_kernels.linear.rounding import activations, activations_bytes
 from shoal_kernels.linear.tiles import CLASS_SIZES, Tile, TileTable, choose_tile, class_size, describe
 from shoal_kernels.matrix import Int4Matrix, Matrix
+from shoal_kernels.pdl import pdl_wait
 
 BLOCK_SUMS = 512
 
 
-def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, *, tiles: TileTable, chained: bool) -> Tensor:
+def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, *, tiles: TileTable, pdl: bool) -> Tensor:
     if isinstance(matrix, Tensor):
         return F.linear(x, matrix, bias)
     tokens, outputs = len(x), matrix.shape[0]
     out, tile = x.new_empty(tokens, outputs), _tile(x, matrix, tiles)
     if tile.splits == 1:
-        _launch(x, matrix, bias, out, tile, chained)
+        _launch(x, matrix, bias, out, tile, pdl)
     else:
-        parts = linear_parts(x, matrix, tiles, chained)
+        parts = linear_parts(x, matrix, tiles, pdl)
         _add_parts[(tokens, ceil_div(outputs, BLOCK_SUMS))](
-            parts, bias, out, outputs, tile.splits, BLOCK_SUMS, launch_pdl=chained
+            parts, bias, out, outputs, tile.splits, BLOCK_SUMS, launch_pdl=pdl
         )
     return out
 
 
-def linear_parts(x: Tensor, matrix: Matrix, tiles: TileTable, chained: bool) -> Tensor:
+def linear_parts(x: Tensor, matrix: Matrix, tiles: TileTable, pdl: bool) -> Tensor:
     """[tokens, parts, outputs] in float32, whose sum over the parts is the product."""
     tile = _tile(x, matrix, tiles)
     parts = x.new_empty(len(x), tile.splits, matrix.shape[0], dtype=torch.float32)
-    _launch(x, matrix, None, parts, tile, chained)
+    _launch(x, matrix, None, parts, tile, pdl)
     return parts
 
 
@@ -74,13 +74,13 @@ def _tile(x: Tensor, matrix: Matrix, tiles: TileTable) -> Tile:
     return choose_tile(tiles, describe("split", matrix, x.dtype, class_size(len(x))))
 
 
-def _launch(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, tile: Tile, chained: bool) -> None:
+def _launch(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, tile: Tile, pdl: bool) -> None:
     tokens = len(x)
     if isinstance(matrix, Int4Matrix) and matrix.order is not None:
         x = x.index_select(1, matrix.order)
     _linear[(ceil_div(tokens, tile.rows) * ceil_div(matrix.shape[0], tile.outputs), tile.splits)](
-        *activations(x, matrix, tokens, chained), matrix_tensors(matrix), bias, out, tokens,
-        **size_arguments(matrix, tile), maxnreg=most_registers(matrix, tile), launch_pdl=chained,
+        *activations(x, matrix, tokens, pdl), matrix_tensors(matrix), bias, out, tokens,
+        **size_arguments(matrix, tile), maxnreg=most_registers(matrix, tile), launch_pdl=pdl,
     )  # fmt: skip
 
 
@@ -97,7 +97,7 @@ def _linear(
     share = (STEPS - 1 + splits) // splits
     if launch_pdl:
         prefetch_weights(matrix, tl.minimum(outputs, OUTPUTS - 1), split * share, INPUTS, DEPTH)
-    follow(launch_pdl)
+    pdl_wait(launch_pdl)
     total = multiply(
         x, x_scales, rows, rows < tokens, matrix, tl.zeros([], tl.int64), outputs,
         split * share, tl.minimum(split * share + share, STEPS), OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH, STAGES,
@@ -111,7 +111,7 @@ def _linear(
 def _add_parts(
     parts, bias, out, OUTPUTS: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr
 ):
-    follow(launch_pdl)
+    pdl_wait(launch_pdl)
     token, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     held = outputs < OUTPUTS
     total = tl.zeros([BLOCK], tl.float32)

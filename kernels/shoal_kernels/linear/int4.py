@@ -4,8 +4,8 @@
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from shoal_kernels.chain import prefetch
 from shoal_kernels.jit import device_function
+from shoal_kernels.pdl import prefetch
 
 _PREFETCHED_RUNS = tl.constexpr(64)
 

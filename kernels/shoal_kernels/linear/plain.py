@@ -11,12 +11,12 @@ from shoal_kernels.matrix import Fp8Matrix, Int4Matrix, Matrix
 CPU_TILE_WEIGHTS = 1 << 19  # few enough to be multiplied while they are still in the cache
 GPU_TILE_WEIGHTS = 1 << 23
 # For a decode batch of this size, MKL is up to twice as fast with the weights as the left operand.
-TURNED_TOKENS = range(8, 33)
+TRANSPOSED_TOKENS = range(8, 33)
 
 
 def linear(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
     if isinstance(matrix, Tensor):
-        if x.is_cpu and x.dtype == torch.float32 and bias is None and len(x) in TURNED_TOKENS:
+        if x.is_cpu and x.dtype == torch.float32 and bias is None and len(x) in TRANSPOSED_TOKENS:
             return torch.mm(matrix, x.t().contiguous()).t().contiguous()
         return F.linear(x, matrix, bias)
     if isinstance(matrix, Int4Matrix) and matrix.order is not None:
@@ -36,7 +36,7 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
 def workspace_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
     """A tile's weights with their scales and zeros, the previous tile's weights, and a tile's outputs."""
     if isinstance(matrix, Tensor):
-        return min(tokens, TURNED_TOKENS[-1]) * sum(matrix.shape[-2:]) * 4 * (dtype == torch.float32)
+        return min(tokens, TRANSPOSED_TOKENS[-1]) * sum(matrix.shape[-2:]) * 4 * (dtype == torch.float32)
     outputs, inputs = matrix.shape[-2:]
     rows = min(outputs, _tile_rows(inputs, GPU_TILE_WEIGHTS))
     return rows * (16 * (inputs + 128) + tokens * dtype.itemsize) + sorted_bytes(matrix, tokens, dtype)

@@ -12,12 +12,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from shoal_kernels.chain import prefetch
 from shoal_kernels.float8 import widen
 from shoal_kernels.jit import card_is_hopper, device_function
 from shoal_kernels.linear.int4 import load_groups, load_runs, multiply_quarters, prefetch_runs, unpack
 from shoal_kernels.linear.tiles import TILES, Tile
 from shoal_kernels.matrix import Fp8Matrix, Int4Matrix, Matrix
+from shoal_kernels.pdl import prefetch
 
 _PREFETCHED_LINES = tl.constexpr(8)  # of 128 bytes, for each output: about what a tile's first steps load
 

@@ -6,16 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal_kernels import float8
-from shoal_kernels.chain import follow
 from shoal_kernels.float8 import LARGEST, narrow
 from shoal_kernels.jit import ceil_div, kernel
 from shoal_kernels.linear.tiles import CLASS_SIZES
 from shoal_kernels.matrix import Fp8Matrix, Matrix
+from shoal_kernels.pdl import pdl_wait
 
 ROUNDED_AT_ONCE = 1024
 
 
-def activations(x: Tensor, matrix: Matrix, tokens: int, chained: bool) -> tuple[Tensor, Tensor | None]:
+def activations(x: Tensor, matrix: Matrix, tokens: int, pdl: bool) -> tuple[Tensor, Tensor | None]:
     """`x` as it is, or as float8 with a scale for each row and block of inputs.
 
     The fewest tokens wait only for the weights to arrive, so rounding them would cost a launch and gain nothing.
@@ -28,7 +28,7 @@ def activations(x: Tensor, matrix: Matrix, tokens: int, chained: bool) -> tuple[
     rounded = torch.empty_like(x, dtype=torch.uint8)
     scales = x.new_empty(rows, ceil_div(inputs, run), dtype=torch.float32)
     _round[(rows, ceil_div(inputs, ROUNDED_AT_ONCE))](
-        x, rounded, scales, inputs, run, ROUNDED_AT_ONCE // run, launch_pdl=chained
+        x, rounded, scales, inputs, run, ROUNDED_AT_ONCE // run, launch_pdl=pdl
     )
     return rounded, scales
 
@@ -41,7 +41,7 @@ def activations_bytes(matrix: Matrix, rows: int) -> int:
 
 @kernel("x", "rounded")
 def _round(x, rounded, scales, INPUTS: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
-    follow(launch_pdl)
+    pdl_wait(launch_pdl)
     RUNS: tl.constexpr = (INPUTS + RUN - 1) // RUN
     row, run = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inputs = run[:, None] * RUN + tl.arange(0, RUN)[None, :]

@@ -7,9 +7,9 @@ registers, and the lanes are summed only once, at the end. Act-order is not serv
 
 import triton.language as tl
 
-from shoal_kernels.chain import follow
 from shoal_kernels.float8 import widen
 from shoal_kernels.jit import device_function
+from shoal_kernels.pdl import pdl_wait
 
 # A nibble left in its word, with the other bits cleared, reads as a float32 that counts in units of 2**-149. So it
 # needs no conversion. The inputs make up for some of that unit, and the total for the rest.
@@ -36,15 +36,13 @@ def read_inputs(source, rows, inputs, mask, INPUTS: tl.constexpr):
 def multiply_vector(
     source, row, matrix, expert, outputs, held,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
-    DEPTH: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Returns each lane's part of the outputs, and of the sum of the stream's squares. `expert` is int64.
 
-    If CHAINED, it follows the kernel before once the first weights are on their way.
+    If PDL, it follows the kernel before once the first weights are on their way.
     """
-    total, squares = _step(
-        source, row, matrix, expert, outputs, held, 0, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH, CHAINED
-    )
+    total, squares = _step(source, row, matrix, expert, outputs, held, 0, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH, PDL)
     for step in tl.range(1, (INPUTS + DEPTH - 1) // DEPTH, loop_unroll_factor=STAGES):
         more, more_squares = _step(
             source, row, matrix, expert, outputs, held, step, OUTPUTS, INPUTS, RUN, BAND, RUNS, DEPTH, False
@@ -59,7 +57,7 @@ def multiply_vector(
 def _step(
     source, row, matrix, expert, outputs, held, step,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, BAND: tl.constexpr, RUNS: tl.constexpr,
-    DEPTH: tl.constexpr, CHAINED: tl.constexpr,
+    DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     values, scales, zeros, _ = matrix
     lanes = step * (DEPTH // 8) + tl.arange(0, DEPTH // 8)
@@ -80,7 +78,7 @@ def _step(
         if scales is not None:
             bands = expert * ((OUTPUTS + BAND - 1) // BAND) + outputs // BAND
             scale = tl.load(scales + bands[:, None] * RUNS + runs, mask=by_lane, other=0.0)
-    follow(CHAINED)
+    pdl_wait(PDL)
 
     own, stream = read_inputs(source, row, inputs, inside, INPUTS)
     own, stream = own.to(tl.float32), stream.to(tl.float32)

@@ -45,12 +45,12 @@ def sampling_trial(vocab_size: int, *, drafts: bool, keep_scores: bool) -> Trial
     return Trial("sample", shape, run, torch.float32, vocab_size * (64 + 2 * requests * 20))
 
 
-def sequels_trial(length: int, count: int) -> Trial:
+def ngram_trial(length: int, count: int) -> Trial:
     def run(kernels: Kernels, inputs: Inputs) -> tuple[Tensor]:
         rows, ends = inputs.ints([2, 0, 1]), inputs.ints([length - 1, length // 2, 0])
-        return (kernels.find_sequels(inputs.below(5, 3, length), rows, ends, count),)
+        return (kernels.ngram_lookup(inputs.below(5, 3, length), rows, ends, count),)
 
-    return Trial("find_sequels", f"{count} drafts from {length} tokens", run, torch.float32, 256 * length)
+    return Trial("ngram_lookup", f"{count} drafts from {length} tokens", run, torch.float32, 256 * length)
 
 
 def _table(inputs: Inputs, likeliest: Tensor) -> SamplingTable:

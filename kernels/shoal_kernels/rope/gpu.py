@@ -2,16 +2,16 @@
 import triton.language as tl
 from torch import Tensor
 
-from shoal_kernels.chain import follow
 from shoal_kernels.float8 import as_stored, narrow
 from shoal_kernels.interface import QKNorm
 from shoal_kernels.jit import ceil_div, kernel, next_power_of_two
+from shoal_kernels.pdl import pdl_wait
 
 BLOCK_HEADS = 16
 
 
 def rope_and_store(
-    qkv: Tensor, norm: QKNorm | None, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor, *, chained: bool
+    qkv: Tensor, norm: QKNorm | None, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor, *, pdl: bool
 ) -> Tensor:
     kv_heads, head_dim = cache.shape[-2:]
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
@@ -20,7 +20,7 @@ def rope_and_store(
     weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
     _rope_and_store[(tokens, ceil_div(all_heads, BLOCK_HEADS))](
         qkv.contiguous(), *weights, cos_sin, positions, slots, queries, as_stored(cache), cache.stride(0),
-        heads, kv_heads, head_dim, BLOCK_HEADS, next_power_of_two(head_dim // 2), launch_pdl=chained,
+        heads, kv_heads, head_dim, BLOCK_HEADS, next_power_of_two(head_dim // 2), launch_pdl=pdl,
     )  # fmt: skip
     return queries
 
@@ -40,7 +40,7 @@ def _rope_and_store(
     in_head = pair < HALF
     inside = (head < HEADS + 2 * KV_HEADS) & in_head
 
-    follow(launch_pdl)
+    pdl_wait(launch_pdl)
     # These come first, or their loads would wait behind the norm's sum and behind the first stores.
     position, slot = tl.load(positions + token).to(tl.int64), tl.load(slots + token).to(tl.int64)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + pair

@@ -18,8 +18,8 @@ def rope_and_store(
 
     cos, sin = cos_sin.index_select(0, positions).view(-1, 1, 2, head_dim // 2).unbind(2)
     low, high = turning.chunk(2, dim=2)
-    turned = torch.cat([(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)], dim=2)
-    queries, keys = turned.to(qkv.dtype).split_with_sizes([heads, kv_heads], dim=1)
+    rotated = torch.cat([(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)], dim=2)
+    queries, keys = rotated.to(qkv.dtype).split_with_sizes([heads, kv_heads], dim=1)
 
     store(cache[0], slots, keys)
     store(cache[1], slots, values)
@@ -35,5 +35,5 @@ def store(part: Tensor, slots: Tensor, rows: Tensor) -> None:
 
 
 def workspace_bytes(shape: AttentionShape, limits: WorkLimits) -> int:
-    """The queries and keys in float32: normalized, turned in halves, and joined."""
+    """The queries and keys in float32: normalized, rotated in halves, and joined."""
     return 3 * limits.tokens * (shape.heads + shape.kv_heads) * shape.head_dim * 4

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
-"""Sampling in four Triton kernels: score, find the floor, draw within blocks of the vocabulary, and pick a block.
+"""Sampling in four Triton kernels: score, find the threshold, draw within blocks of the vocabulary, and pick a block.
 
 Every setting is read on the device, and a row skips the work that its settings do not need. So there is one compiled
 variant, and one captured graph, for any mix of requests.
@@ -13,7 +13,7 @@ from shoal_kernels.interface import Draws, SamplingTable, WorkLimits
 from shoal_kernels.jit import ceil_div, device_function, kernel, next_power_of_two
 from shoal_kernels.sampling import noise, plain
 from shoal_kernels.sampling.adjust import bias_and_ban, penalize
-from shoal_kernels.sampling.floor import GROUPS, LOWEST, find_floor
+from shoal_kernels.sampling.threshold import GROUPS, LOWEST, find_threshold
 
 BLOCK_TOKENS = 4096
 
@@ -28,10 +28,10 @@ def sample(logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool
     count, vocab = logits.shape
     block = min(BLOCK_TOKENS, max(128, next_power_of_two(vocab)))
     blocks = ceil_div(vocab, block)
-    # Token counts for the penalties, and later the candidates for the floor. Most rows never touch theirs.
+    # Token counts for the penalties, and later the candidates for the threshold. Most rows never touch theirs.
     scratch = logits.new_empty(count, vocab, dtype=torch.int32)
     peaks, masses = logits.new_empty(2, count, blocks)
-    group_peaks, floors = logits.new_empty(count, blocks * GROUPS.value), logits.new_empty(count)
+    group_peaks, thresholds = logits.new_empty(count, blocks * GROUPS.value), logits.new_empty(count)
     winners, tokens = scratch.new_empty(count, blocks), scratch.new_empty(count)
 
     def matrix(tensor: Tensor | None) -> tuple[Tensor, int]:
@@ -46,12 +46,12 @@ def sample(logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool
         scratch, peaks, masses, group_peaks, winners, int(keep_scores), vocab, block, num_warps=8,
         maxnreg=80,  # Otherwise the rarely used penalties take so many registers that few programs run at once.
     )  # fmt: skip
-    find_floor[(count,)](
-        *common, table.top_k, table.top_p, table.min_p, peaks, masses, group_peaks, scratch.view(torch.float32), floors,
-        vocab, block, blocks, next_power_of_two(blocks), num_warps=8,
+    find_threshold[(count,)](
+        *common, table.top_k, table.top_p, table.min_p, peaks, masses, group_peaks, scratch.view(torch.float32),
+        thresholds, vocab, block, blocks, next_power_of_two(blocks), num_warps=8,
     )  # fmt: skip
     _draw[(count, blocks)](
-        *common, draws.positions, table.seeds, floors, peaks, winners, int(keep_scores), vocab, block, num_warps=8
+        *common, draws.positions, table.seeds, thresholds, peaks, winners, int(keep_scores), vocab, block, num_warps=8
     )
     _pick[(count,)](peaks, winners, tokens, blocks, next_power_of_two(blocks), num_warps=1)
     return tokens
@@ -111,7 +111,7 @@ def _score(
 
 @kernel()
 def _draw(
-    logits, logits_stride, rows, temperatures, positions, seeds, floors, peaks, winners, keep_scores,
+    logits, logits_stride, rows, temperatures, positions, seeds, thresholds, peaks, winners, keep_scores,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     draw = tl.program_id(0).to(tl.int64)
@@ -121,7 +121,7 @@ def _draw(
         own = logits + draw * logits_stride + ids
         scores = tl.load(own, mask=ids < VOCAB, other=float("-inf"))
         noisy = scores + _gumbel(tl.load(seeds + row), tl.load(positions + draw), ids)
-        scores = tl.where(scores >= tl.load(floors + draw), noisy, float("-inf"))
+        scores = tl.where(scores >= tl.load(thresholds + draw), noisy, float("-inf"))
         part = draw * tl.num_programs(1) + tl.program_id(1)
         _store_winner(scores, ids, peaks + part, winners + part, VOCAB)
         if keep_scores != 0:

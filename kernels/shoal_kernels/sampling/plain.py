@@ -14,7 +14,7 @@ from shoal_kernels.sampling import noise
 MAX_LOGIT = 1e30  # stays finite when divided by the lowest temperature
 FIRST_CANDIDATES = 128  # top-p looks at this many of the likeliest tokens, then at eight times as many, and so on
 
-Race = Callable[[Tensor, Tensor], Tensor]  # from a row of scores and its key to the argmax with noise added
+GumbelArgmax = Callable[[Tensor, Tensor], Tensor]  # of a row of scores, with the noise that its key gives
 
 
 def sample(logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool = False) -> Tensor:
@@ -37,11 +37,12 @@ def _sample(
     allowed: Tensor | None,
     keep_scores: bool,
 ) -> Tensor:
-    return sample_with(_race, logits, SamplingTable(*columns), Draws(rows, positions, drafts, allowed), keep_scores)
+    draws = Draws(rows, positions, drafts, allowed)
+    return sample_with(_gumbel_argmax, logits, SamplingTable(*columns), draws, keep_scores)
 
 
-def sample_with(race: Race, logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool) -> Tensor:
-    """`race` draws from the rows that nothing cuts. For `keep_scores`, it must leave the noise in them."""
+def sample_with(argmax: GumbelArgmax, logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool) -> Tensor:
+    """`argmax` draws from the rows that nothing cuts. For `keep_scores`, it must leave the noise in them."""
     rows, positions = draws.rows, draws.positions
     _penalize(logits, table, rows, positions, draws.drafts)
     _bias_and_ban(logits, table, rows, positions, draws.allowed)
@@ -53,7 +54,7 @@ def sample_with(race: Race, logits: Tensor, table: SamplingTable, draws: Draws, 
     keys = noise.stream_keys(table.seeds[rows], positions)
     cuts = zip(table.top_k[rows].tolist(), table.top_p[rows].tolist(), table.min_p[rows].tolist(), strict=True)
     tokens = [
-        _draw(race, scores.div_(temperature), key, *cut, keep_scores) if temperature else scores.max(0).indices
+        _draw(argmax, scores.div_(temperature), key, *cut, keep_scores) if temperature else scores.max(0).indices
         for scores, temperature, key, cut in zip(logits, temperatures, keys, cuts, strict=True)
     ]
     return torch.stack(tokens).int()
@@ -90,21 +91,23 @@ def _bias_and_ban(
         logits.masked_fill_((allowed[:, :, None] & bits == 0).flatten(1)[:, : logits.shape[1]], -math.inf)
 
 
-def _race(scores: Tensor, key: Tensor) -> Tensor:
+def _gumbel_argmax(scores: Tensor, key: Tensor) -> Tensor:
     return scores.add_(noise.gumbel(key, torch.arange(len(scores), device=scores.device))).max(0).indices
 
 
-def _draw(race: Race, scores: Tensor, key: Tensor, top_k: int, top_p: float, min_p: float, keep_scores: bool) -> Tensor:
+def _draw(
+    argmax: GumbelArgmax, scores: Tensor, key: Tensor, top_k: int, top_p: float, min_p: float, keep_scores: bool
+) -> Tensor:
     peak = scores.max()
     if peak == -math.inf:
         return torch.zeros_like(key)
-    floor = _lowest_kept(scores, peak, top_k, top_p)
+    threshold = _lowest_kept(scores, peak, top_k, top_p)
     if min_p > 0:
-        floor = max(floor, float(peak + math.log(min_p)))
-    if floor == -math.inf:
-        return race(scores, key)
+        threshold = max(threshold, float(peak + math.log(min_p)))
+    if threshold == -math.inf:
+        return argmax(scores, key)
 
-    kept = (scores >= floor).nonzero()[:, 0]
+    kept = (scores >= threshold).nonzero()[:, 0]
     noisy = scores[kept] + noise.gumbel(key, kept)
     if keep_scores:
         scores.fill_(-math.inf)[kept] = noisy
@@ -113,13 +116,13 @@ def _draw(race: Race, scores: Tensor, key: Tensor, top_k: int, top_p: float, min
 
 def _lowest_kept(scores: Tensor, peak: Tensor, top_k: int, top_p: float) -> float:
     """The lowest score that passes top-k and then top-p."""
-    floor = -math.inf
+    threshold = -math.inf
     if 0 < top_k < len(scores):
-        floor = float(scores.topk(top_k, sorted=False).values.min())
+        threshold = float(scores.topk(top_k, sorted=False).values.min())
     if top_p >= 1:
-        return floor
-    if floor > -math.inf:
-        scores = scores[scores >= floor]
+        return threshold
+    if threshold > -math.inf:
+        scores = scores[scores >= threshold]
 
     wanted = top_p * float((scores - peak).exp_().sum(dtype=torch.float64))
     count = FIRST_CANDIDATES

@@ -2,24 +2,22 @@
 import triton.language as tl
 from torch import Tensor
 
-from shoal_kernels.chain import follow
 from shoal_kernels.jit import ceil_div, kernel
+from shoal_kernels.pdl import pdl_wait
 
 BLOCK_COLUMNS = 1024
 
 
-def swiglu(gate_up: Tensor, *, chained: bool) -> Tensor:
+def swiglu(gate_up: Tensor, *, pdl: bool) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _swiglu[(tokens, ceil_div(width, BLOCK_COLUMNS))](
-        gate_up.contiguous(), out, width, BLOCK_COLUMNS, launch_pdl=chained
-    )
+    _swiglu[(tokens, ceil_div(width, BLOCK_COLUMNS))](gate_up.contiguous(), out, width, BLOCK_COLUMNS, launch_pdl=pdl)
     return out
 
 
 @kernel("gate_up", "out")
 def _swiglu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
-    follow(launch_pdl)
+    pdl_wait(launch_pdl)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH

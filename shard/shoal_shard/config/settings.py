@@ -16,10 +16,8 @@ _GPU_ONLY = (
 )
 _CPU_ONLY = " on a GPU, which captures real graphs", ("record_cpu_graphs",)
 
-Op = Literal[
-    "norm", "swiglu", "rope", "attention", "linear", "norm-linear", "routing", "experts", "sequels", "sampling"
-]
-_READ_ON_THE_HOST = "attention", "experts", "sequels", "sampling"  # in their plain forms
+Op = Literal["norm", "swiglu", "rope", "attention", "linear", "norm-linear", "routing", "experts", "ngram", "sampling"]
+_READ_ON_THE_HOST = "attention", "experts", "ngram", "sampling"  # in their plain forms
 # What `shoal tune` may turn on. Each has an --enable flag and a --disable flag, which both beat its table.
 Option = Literal["fused-projections", "dependent-launch", "piecewise-cuda-graph"]
 OPTIONS: tuple[Option, ...] = get_args(Option)
@@ -126,7 +124,7 @@ class EngineSettings:
     ] = None
     enable_fused_projections: Annotated[
         bool | None,
-        "On a GPU, use Shoal's own product for small batches, with the norm before it and SwiGLU after it folded in. "
+        "On a GPU, use Shoal's own product for small batches, with the norm before it and SwiGLU after it fused in. "
         "Default: only where `shoal tune` found it faster.",
     ] = None
     disable_fused_projections: Annotated[bool, "Leave that off, whatever `shoal tune` found."] = False

@@ -2,7 +2,7 @@
 
 import torch
 
-from shoal_kernels.attention.choice import flashinfer_throughout, obstacle
+from shoal_kernels.attention.choice import flashinfer_throughout, unsupported_reason
 from shoal_kernels.cpu.kernels import CpuKernels
 from shoal_kernels.cpu.library import DTYPE_FLAGS
 from shoal_kernels.cpu.processor import multiplies_bfloat16
@@ -40,7 +40,7 @@ def require_flashinfer(settings: EngineSettings, config: ModelConfig, dtype: tor
     cache_dtype = dtype if settings.kv_cache_dtype == "auto" else torch.float8_e4m3fn
     for heads, kv_heads in split_heads(config.heads, config.kv_heads, settings.shard_ranks):
         shape = AttentionShape(heads.size, kv_heads.size, config.head_dim, config.attention_scale, None)
-        if found := "latent attention" if config.latent else obstacle(shape, cache_dtype):
+        if found := "latent attention" if config.latent else unsupported_reason(shape, cache_dtype):
             raise LaunchError(
                 f"--attention-backend flashinfer cannot serve {found}. Leave the flag out, or give it `triton`."
             )
@@ -49,10 +49,10 @@ def require_flashinfer(settings: EngineSettings, config: ModelConfig, dtype: tor
 def _gpu_kernels(settings: EngineSettings, tuning: Tuning) -> Kernels:
     from shoal_kernels.gpu import GpuKernels  # Triton exists on Linux only.
 
-    verdicts = {"triton": {}, "flashinfer": flashinfer_throughout(), None: tuning.verdicts}
+    wins = {"triton": {}, "flashinfer": flashinfer_throughout(), None: tuning.flashinfer_wins}
     return GpuKernels(
         fused_projections=bool(settings.enable_fused_projections),
         dependent_launch=bool(settings.enable_dependent_launch),
         tiles=tuning.tiles,
-        verdicts=verdicts[settings.attention_backend],
+        flashinfer_wins=wins[settings.attention_backend],
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 import shoal_kernels
-from shoal_kernels.attention.choice import Case, Verdicts
+from shoal_kernels.attention.choice import Case, FlashInferWins
 from shoal_kernels.linear.tiles import Product, Tile, TileTable, can_take
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.settings import EngineSettings, Option
@@ -22,12 +22,12 @@ VERSION = 1
 @dataclass(frozen=True)
 class Tuning:
     tiles: TileTable = field(default_factory=dict)  # those that beat the rule
-    verdicts: Verdicts = field(default_factory=dict)
+    flashinfer_wins: FlashInferWins = field(default_factory=dict)
     options: frozenset[Option] = frozenset()  # those that were faster
 
     def __str__(self) -> str:
-        won = sum(self.verdicts.values())
-        flashinfer = [f"FlashInfer for {won} of {len(self.verdicts)} sizes"] if won else []
+        won = sum(self.flashinfer_wins.values())
+        flashinfer = [f"FlashInfer for {won} of {len(self.flashinfer_wins)} sizes"] if won else []
         return ", ".join([f"{len(self.tiles)} measured tiles", *sorted(self.options), *flashinfer])
 
 
@@ -75,7 +75,7 @@ class _File:
 
 
 def encode(subject: Subject, tuning: Tuning) -> str:
-    file = _File(VERSION, subject, sorted(tuning.options), [*tuning.verdicts.items()], [*tuning.tiles.items()])
+    file = _File(VERSION, subject, sorted(tuning.options), [*tuning.flashinfer_wins.items()], [*tuning.tiles.items()])
     return json.dumps(asdict(file), indent=1)
 
 

@@ -30,7 +30,7 @@ class GatedMLP(Module):
         return self.down.forward(self.kernels.swiglu(self.gate_up.forward(hidden)))
 
     def from_stream(self, stream: Stream, norm: RMSNorm) -> Tensor:
-        """`forward` of the normalized stream, in a form that lets kernels fold the norm into the first projection."""
+        """`forward` of the normalized stream, in a form that lets kernels fuse the norm into the first projection."""
         if self.inner.size == 0:
             return self.forward(stream.normalized(norm))
         return self.down.forward(stream.projected(norm, self.gate_up, gated=True))

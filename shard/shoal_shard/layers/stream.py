@@ -27,7 +27,7 @@ class Stream:
     def projected(self, norm: RMSNorm, linear: Linear, *, gated: bool = False) -> Tensor:
         """`linear` of the normalized stream, and then SwiGLU if `gated`."""
         kernels, matrix = norm.kernels, linear.matrix
-        if matrix is not None and kernels.folds(len(self._newest), matrix):
+        if matrix is not None and kernels.can_fuse(len(self._newest), matrix):
             before = PreNorm(self._total, norm.weight, norm.eps)
             x, self._total = kernels.norm_linear(self._take_newest(), before, matrix, linear.bias, gated)
             return x

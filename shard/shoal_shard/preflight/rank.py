@@ -23,8 +23,8 @@ def check_device(settings: EngineSettings, device: torch.device, dtype: str) -> 
         return []
     name = f"{device} ({torch.cuda.get_device_name(device)})"
     card = Card(name, torch.cuda.get_device_capability(device), tuple(torch.cuda.get_arch_list()))
-    plain, chained = settings.plain_kernels, bool(settings.enable_dependent_launch)
-    return [check_card(card, dtype, plain_kernels=plain, dependent_launch=chained)]
+    plain, pdl = settings.plain_kernels, bool(settings.enable_dependent_launch)
+    return [check_card(card, dtype, plain_kernels=plain, dependent_launch=pdl)]
 
 
 def join_and_check(

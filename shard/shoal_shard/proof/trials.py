@@ -91,7 +91,7 @@ def _token_trials(samples: Samples, parts: Parts, capacity: Capacity) -> Iterato
     if drafts and samples.models[1:] and drafts.topk > 1:
         yield sampling.sampling_trial(target.head.own.total, drafts=True, keep_scores=True)
     if drafts and not samples.models[1:]:
-        yield sampling.sequels_trial(min(capacity.context_length, 5000), drafts.topk)
+        yield sampling.ngram_trial(min(capacity.context_length, 5000), drafts.topk)
 
 
 def _attention_trials(block: Attention | LatentAttention, parts: Parts, capacity: Capacity) -> Iterator[Trial]:
@@ -113,7 +113,7 @@ def _matrix_trials(samples: Samples, parts: Parts, capacity: Capacity) -> Iterat
         for site in samples.sites:
             if site.role != "head" or tokens <= _HEAD_TOKENS:
                 yield layers.linear_trial(tokens, site.matrix, site.biased, dtype)
-            if site.role in ("normed", "gated") and kernels.folds(tokens, site.matrix):
+            if site.role in ("normed", "gated") and kernels.can_fuse(tokens, site.matrix):
                 for first in (False, True) if site.role == "normed" else (False,):
                     yield layers.norm_linear_trial(tokens, site.matrix, site.biased, site.role == "gated", first, dtype)
         for mixture in samples.mixtures:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from shoal_kernels.attention.choice import Phase, obstacle
+from shoal_kernels.attention.choice import Phase, unsupported_reason
 from shoal_kernels.interface import AttentionShape
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.host.stored import cache_folder, digest, write_whole
@@ -27,7 +27,7 @@ def modules_for(config: ModelConfig, draft: DraftCheckpoint | None, cache_dtype:
     """A shape for each module that a launch may need. A short context does away with a window, so that takes two."""
     models = [each for each in (config, draft and draft.config) if each and not each.latent]
     shapes = [AttentionShape(1, 1, each.head_dim, 1.0, size and 1) for each in models for size in (None, *each.windows)]
-    return [shape for shape in dict.fromkeys(shapes) if not obstacle(shape, cache_dtype)]
+    return [shape for shape in dict.fromkeys(shapes) if not unsupported_reason(shape, cache_dtype)]
 
 
 def are_built(card: str, dtype: torch.dtype, modules: Sequence[AttentionShape], phases: Sequence[Phase]) -> bool:

@@ -58,8 +58,9 @@ def agree_on_tuning(
     try:
         tuning = decode(text, subject)
         dtype = getattr(torch, choose_dtype(settings, config, on_gpu=True))
-        built = are_built(subject.card, dtype, modules_for(config, draft, dtype), flashinfer_phases(tuning.verdicts))
-        own = Lacks(dependent_launch=not can_chain(world.device), flashinfer=not built)
+        phases = flashinfer_phases(tuning.flashinfer_wins)
+        built = are_built(subject.card, dtype, modules_for(config, draft, dtype), phases)
+        own = Lacks(dependent_launch=not supports_pdl(world.device), flashinfer=not built)
     except UnusableTable as error:
         tuning, own = UNTUNED, Lacks(table=str(error))
     everyone = [Lacks(*json.loads(each)) for each in world.exchange_text(json.dumps(astuple(own)))]
@@ -91,19 +92,19 @@ def narrow(settings: EngineSettings, tuning: Tuning, everyone: Sequence[Lacks]) 
     options = {option for option in tuning.options if settings.wish(option) is None}
     if settings.disable_cuda_graph or settings.host_reading_flag:
         options.discard("piecewise-cuda-graph")
-    verdicts = {} if settings.attention_backend or "attention" in settings.plain_ops else tuning.verdicts
+    wins = {} if settings.attention_backend or "attention" in settings.plain_ops else tuning.flashinfer_wins
     notes = []
     for rank, lacks in enumerate(everyone):
         if lacks.dependent_launch and "dependent-launch" in options:
             options.remove("dependent-launch")
             notes.append(f"The table's dependent launch stays off, because rank {rank} has too old a driver.")
-        if lacks.flashinfer and flashinfer_phases(verdicts):
-            verdicts = {}
+        if lacks.flashinfer and flashinfer_phases(wins):
+            wins = {}
             notes.append(
                 f"Attention uses Triton alone, because FlashInfer is not built on the node of rank {rank}. "
                 "Run `shoal tune --only flashinfer` there, with the same flags."
             )
-    return Tuning(tuning.tiles, verdicts, frozenset(options)), notes
+    return Tuning(tuning.tiles, wins, frozenset(options)), notes
 
 
 def with_options(settings: EngineSettings, tuning: Tuning) -> EngineSettings:
@@ -130,7 +131,7 @@ def card_subject(settings: EngineSettings, config: ModelConfig, device: torch.de
     return subject_of(settings, config, choose_dtype(settings, config, on_gpu=True), torch.cuda.get_device_name(device))
 
 
-def can_chain(device: torch.device) -> bool:
+def supports_pdl(device: torch.device) -> bool:
     driver = read_driver()
     return torch.cuda.get_device_capability(device) >= (9, 0) and (driver is None or driver.cuda >= GRAPH_EDGES_CUDA)
 

@@ -192,18 +192,18 @@ class Launch:
         return now
 
     async def _diagnose(self, now: float) -> str | None:
-        if (verdict := self._roster.verdict(now)) is None:
+        if (failure := self._roster.failure(now)) is None:
             return None
-        settings, rank = self._settings, verdict.report.status.rank
+        settings, rank = self._settings, failure.report.status.rank
         # Only node 0 sees a pod's exchange, and so which shard the others are waiting for. It gets to speak first.
-        defers = verdict.stuck and settings.pod_shards > 1 and settings.node_rank > 0
-        if defers and self._roster.verdict(now - _HEAD_START_S) is None:
+        defers = failure.stuck and settings.pod_shards > 1 and settings.node_rank > 0
+        if defers and self._roster.failure(now - _HEAD_START_S) is None:
             return None
         shard = ""
         if settings.dp > 1:
             shard = f"replica {self._replica}" if settings.replicas > 1 else f"shard {rank // settings.shard_ranks}"
         process = self._processes.get(rank)
-        report = verdict.describe(shard, await process.current_stack() if process and verdict.stuck else "")
+        report = failure.describe(shard, await process.current_stack() if process and failure.stuck else "")
         # The rank that NCCL warns on need not be the one that fails first.
         warnings = [
             f"  rank {number}: {warning}"

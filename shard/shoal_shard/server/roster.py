@@ -21,7 +21,7 @@ class OpenExchange:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Failure:
     report: RankReport
     death: Death
     stuck: bool = False  # The rank is still running, so it can be asked for a fresh stack.
@@ -105,16 +105,16 @@ class Roster:
         for rank, entry in self._entries.items():
             self._entries[rank] = _Entry(entry.report, entry.heard_at + seconds, entry.progressed_at + seconds)
 
-    def verdict(self, now: float) -> Verdict | None:
+    def failure(self, now: float) -> Failure | None:
         entries = [entry for _, entry in sorted(self._entries.items()) if not entry.report.finished]
         if dead := [entry for entry in entries if entry.report.HasField("death")]:
             first = min(dead, key=lambda entry: (entry.report.waiting, entry.heard_at))
             if first.report.waiting and now - first.heard_at < FOLLOW_ON_GRACE_S:
                 return None
-            return Verdict(first.report, first.report.death)
+            return Failure(first.report, first.report.death)
         return self._stuck(entries, now) if entries else None
 
-    def _stuck(self, entries: list[_Entry], now: float) -> Verdict | None:
+    def _stuck(self, entries: list[_Entry], now: float) -> Failure | None:
         slowest_step_s = max(entry.report.slowest_step_s for entry in entries)
         watchdog_s = self._watchdog_s or max(DEFAULT_WATCHDOG_S, 3 * slowest_step_s)
         exchange = self._exchange if self.ready else None
@@ -131,7 +131,7 @@ class Roster:
             if entry.report.stopped and (overdue or now - entry.heard_at > watchdog_s):
                 what = f"is stuck: its process has been stopped for {now - entry.heard_at:.0f} s"
                 death = Death(what=what, advice="Look for a SIGSTOP, a debugger or a freezer.")
-                return Verdict(entry.report, death, exchange=exchange)
+                return Failure(entry.report, death, exchange=exchange)
         if not overdue:
             return None
 
@@ -145,4 +145,4 @@ class Roster:
         if len(entries) > 1 and all(each.report.waiting and now - each.heard_at < _SILENT_AFTER_S for each in entries):
             advice = f"Every rank is waiting, so the cause may be any of their devices or the network. {advice}"
         death = Death(what=f"is stuck: no progress for {limit_s:g} s", advice=advice)
-        return Verdict(min(entries, key=innocence).report, death, stuck=True, exchange=exchange)
+        return Failure(min(entries, key=innocence).report, death, stuck=True, exchange=exchange)

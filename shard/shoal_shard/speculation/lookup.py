@@ -23,9 +23,9 @@ class LookupDrafter:
 
     def draft(self, rows: Tensor, counts: tuple[int, ...], max_kv_length: int, paths: Tensor) -> None:
         tokens, roots = self._table.tokens, self._table.computed[rows]
-        sequels = self._kernels.find_sequels(tokens, rows, roots, self._branch_count)[:, self._branches]
-        # A sequel that runs into the present goes round again, as a repeating pattern would.
-        sources = sequels + self._levels % (roots[:, None] + 1 - sequels)
+        continuations = self._kernels.ngram_lookup(tokens, rows, roots, self._branch_count)[:, self._branches]
+        # A continuation that runs into the present goes round again, as a repeating pattern would.
+        sources = continuations + self._levels % (roots[:, None] + 1 - continuations)
         tokens.index_put_((rows[:, None], roots[:, None] + self._nodes), tokens[rows[:, None], sources])
 
     def absorb(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:

@@ -28,7 +28,7 @@ def build_modules(shapes: Sequence[AttentionShape], parts: Parts, page_size: int
         flashinfer.build(shape, _cache(shape, parts, 1, page_size), PHASES)
 
 
-def race(shapes: Sequence[AttentionShape], parts: Parts, capacity: Capacity) -> Iterator[tuple[Case, Timing]]:
+def time_backends(shapes: Sequence[AttentionShape], parts: Parts, capacity: Capacity) -> Iterator[tuple[Case, Timing]]:
     """Sums over the shapes. Raises ArithmeticError where the two libraries disagree."""
     library = flashinfer.FlashInferAttention(parts.device)
     for case in cases_within(capacity):

@@ -106,7 +106,7 @@ def _jobs(samples: Samples, parts: Parts, token_counts: Sequence[int]) -> Iterat
 
 
 def _linear(x: Tensor, matrices: list[Matrix], role: Role, kernels: GpuKernels) -> list[Tensor]:
-    if role in ("normed", "gated") and kernels.folds(len(x), matrices[0]):
+    if role in ("normed", "gated") and kernels.can_fuse(len(x), matrices[0]):
         return [kernels.norm_linear(x, PreNorm(x, x[0], 1e-6), each, None, role == "gated")[0] for each in matrices]
     return [kernels.linear(x, each, None) for each in matrices]
 

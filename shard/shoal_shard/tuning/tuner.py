@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import torch
 
-from shoal_kernels.attention.choice import PHASES, obstacle
+from shoal_kernels.attention.choice import PHASES, unsupported_reason
 from shoal_kernels.interface import FlashInferError
 from shoal_kernels.linear.tiles import ruled_tile
 from shoal_shard.checkpoint.config import read_config
@@ -36,7 +36,7 @@ from shoal_shard.proof.findings import ProofError, worst_by_op
 from shoal_shard.proof.trials import Samples
 from shoal_shard.rank import flashinfer_builds
 from shoal_shard.rank.compiling import use_kernel_cache
-from shoal_shard.rank.kernel_choice import Lacks, can_chain, card_subject, narrow
+from shoal_shard.rank.kernel_choice import Lacks, card_subject, narrow, supports_pdl
 from shoal_shard.rank.startup import Tryout
 from shoal_shard.rank.tryout import lone_world, try_out
 from shoal_shard.tuning import attention, steps, tiles
@@ -104,7 +104,7 @@ class Tuner:
     def tune_flashinfer(self, deadline: Deadline) -> None:
         settings, config, parts = self._settings, self._config, self._parts
         shapes = build_model(config, self._meta).attention_shapes
-        if found := next(filter(None, (obstacle(shape, parts.kv_dtype) for shape in shapes)), None):
+        if found := next(filter(None, (unsupported_reason(shape, parts.kv_dtype) for shape in shapes)), None):
             return self._row("flashinfer", "skipped", f"it cannot serve {found}")
         if settings.attention_backend or "attention" in settings.plain_ops:
             return self._row("flashinfer", "skipped", "the flags choose attention's kernels")
@@ -116,22 +116,23 @@ class Tuner:
         gc.collect()  # The last engine that was timed has the card's memory.
         modules = flashinfer_builds.modules_for(config, find_draft(settings, config), parts.kv_dtype)
         context_length = min(settings.context_length or config.max_context, config.max_context)
-        verdicts = {}
+        wins = {}
         try:
             attention.build_modules(modules, parts, settings.page_size)
             flashinfer_builds.note_built(self._subject.card, parts.dtype, modules, PHASES)
-            for case, timing in attention.race(shapes, parts, resolve_capacity(settings, context_length, on_gpu=True)):
-                verdicts[case] = timing.faster
+            capacity = resolve_capacity(settings, context_length, on_gpu=True)
+            for case, timing in attention.time_backends(shapes, parts, capacity):
+                wins[case] = timing.faster
                 self._row("flashinfer", "kept" if timing.faster else "off", str(timing))
         except (FlashInferError, ArithmeticError) as error:
-            verdicts = {}
+            wins = {}
             self._wrong("flashinfer", str(error))
-        return self._keep(replace(self.tuning, verdicts=verdicts))
+        return self._keep(replace(self.tuning, flashinfer_wins=wins))
 
     def _obstacle(self, option: Option) -> str | None:
         if self._settings.wish(option) is not None:
             return "a flag decides it"
-        if option == "dependent-launch" and not can_chain(self._world.device):
+        if option == "dependent-launch" and not supports_pdl(self._world.device):
             return "it needs Hopper or later, and a driver for CUDA 12.3"
         if not narrow(self._settings, Tuning(options=frozenset([option])), [])[0].options:
             return "the flags turn graphs off"
@@ -141,7 +142,7 @@ class Tuner:
         settings = steps.shrunk(self._settings, self._config.max_context)
         # No option bears on attention, so FlashInfer need not be built for this.
         tuning, _ = narrow(
-            settings, tuning, [Lacks(dependent_launch=not can_chain(self._world.device), flashinfer=True)]
+            settings, tuning, [Lacks(dependent_launch=not supports_pdl(self._world.device), flashinfer=True)]
         )
         return steps.time_steps(try_out(settings, self._folder, self._world, Tryout(tuning)))
 

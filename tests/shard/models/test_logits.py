@@ -150,32 +150,32 @@ def test_shards_that_share_their_mlps_each_get_their_own_logits(folders, name):
         assert_matches_reference(logits, reference_logits(folder, prompts[rank // 2]))
 
 
-class Folding(PlainKernels):
-    folded = 0
+class Fusing(PlainKernels):
+    fused = 0
 
-    def folds(self, tokens, matrix):
+    def can_fuse(self, tokens, matrix):
         return tokens <= 16
 
     def norm_linear(self, *arguments):
-        self.folded += 1
+        self.fused += 1
         return super().norm_linear(*arguments)
 
 
-# DeepSeek has three layers and the others two. Latent attention has two norms to fold; experts have none, and
+# DeepSeek has three layers and the others two. Latent attention has two norms to fuse; experts have none, and
 # neither has an MLP that shards share.
 @pytest.mark.parametrize(
-    ("name", "shards", "folded"),
+    ("name", "shards", "fused"),
     [("llama with biases", 1, 4), ("llama with biases", 2, 2), ("mixtral", 1, 2), ("deepseek_v2 with groups", 1, 7)],
 )
-def test_norms_are_folded_into_projections_wherever_they_can_be(folders, name, shards, folded):
+def test_norms_are_fused_into_projections_wherever_they_can_be(folders, name, shards, fused):
     def run(layout):
-        model = load(folders[name], layout, kernels=(kernels := Folding()))
+        model = load(folders[name], layout, kernels=(kernels := Fusing()))
         logits = model.logits(model(make_step(TOKENS[:5], 0, empty_kv(model), counts=(5,) * shards)))
-        return logits, kernels.folded
+        return logits, kernels.fused
 
     for logits, count in on_ranks(run, 2 * shards, shards):
         assert_matches_reference(logits, reference_logits(folders[name], TOKENS[:5]))
-        assert count == folded
+        assert count == fused
 
 
 @pytest.mark.parametrize("name", ["qwen3 with biases and layer types", "deepseek_v3"])

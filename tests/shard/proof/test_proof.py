@@ -210,7 +210,7 @@ LAUNCHES = {
     "act-order, an FP8 cache, n-gram trees": (
         ("qwen3-0.6b", {"quantization_config": gptq(32, desc_act=True)}),
         {"kv_cache_dtype": "fp8", "speculative_algorithm": "NGRAM", **TREES},
-        {"sequels"},
+        {"ngram"},
     ),
     "latent attention, FP8 experts, NextN trees": (
         ("deepseek-r1", LATENT),

@@ -19,16 +19,16 @@ def roster(ranks=2, watchdog_s=None, **fields):
 
 
 def blamed(made, now):
-    verdict = made.verdict(now)
-    return verdict and verdict.report.status.rank
+    failure = made.failure(now)
+    return failure and failure.report.status.rank
 
 
 def test_a_death_is_preferred_to_a_follow_on_error_that_arrived_first():
     made = roster()
     made.update(report(0, waiting=True, death=Death(what="raised RuntimeError: reset by peer")), 5)
-    assert made.verdict(5.5) is None
+    assert made.failure(5.5) is None
     made.update(report(1, death=Death(what="was killed by SIGKILL", advice="Try this."), stack="  frame\n"), 5.6)
-    assert made.verdict(5.6).describe("shard 0") == (
+    assert made.failure(5.6).describe("shard 0") == (
         "Rank 1 of shard 0 (cuda:1 on h, pid 7) was killed by SIGKILL, in phase 'serving'.\n"
         "Its last known Python stack:\n  frame\nTry this."
     )
@@ -44,14 +44,14 @@ def test_an_error_in_a_collective_with_no_other_cause_is_reported_within_two_sec
 def test_a_refusal_is_shown_without_a_stack():
     made = roster()
     made.update(report(1, death=Death(what="It does not fit.", refusal=True), stack="frame"), 1)
-    assert made.verdict(1).describe() == "It does not fit.\nRank 1 (cuda:1 on h, pid 7) found this in phase 'serving'."
+    assert made.failure(1).describe() == "It does not fit.\nRank 1 (cuda:1 on h, pid 7) found this in phase 'serving'."
 
 
 @pytest.mark.parametrize(("watchdog_s", "slowest_step_s", "limit_s"), [(None, 1, 30), (None, 20, 60), (5, 20, 5)])
 def test_the_watchdog_allows_for_slow_steps_unless_it_is_set(watchdog_s, slowest_step_s, limit_s):
     made = roster(watchdog_s=watchdog_s, slowest_step_s=slowest_step_s)
-    assert made.verdict(limit_s - 0.1) is None
-    assert made.verdict(limit_s + 0.1).stuck
+    assert made.failure(limit_s - 0.1) is None
+    assert made.failure(limit_s + 0.1).stuck
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
@@ -70,7 +70,7 @@ def test_a_stopped_rank_gets_the_watchdogs_time_even_during_start_up_and_may_res
     made.update(report(1, ready=False, stopped=True), 10)
     assert [blamed(made, 29), blamed(made, 31)] == [None, 1]
     made.update(report(1, ready=False), 31)
-    assert made.verdict(100) is None
+    assert made.failure(100) is None
 
 
 def test_start_up_lives_while_any_unready_rank_advances():
@@ -79,7 +79,7 @@ def test_start_up_lives_while_any_unready_rank_advances():
     for rank in 0, 2, 3:
         made.update(report(rank, 9 * (rank == 0), ready=rank == 0, waiting=rank == 2), 1700)
     made.update(report(1, 1, ready=False, waiting=True), 1700)
-    assert made.verdict(1700) is None
+    assert made.failure(1700) is None
     assert blamed(made, 1700.5) == 3
 
 
@@ -89,22 +89,22 @@ def test_waiting_for_the_last_rank_to_warm_up_does_not_count_against_the_watchdo
         made.update(report(rank, 1), 10)
     made.note_exchange(OpenExchange(0, (1,)), 10)
     made.update(report(3, 1), 500)
-    assert made.verdict(529) is None
+    assert made.failure(529) is None
 
 
 def test_time_in_which_the_supervisor_did_not_run_is_excused():
     made = roster()
     made.note_exchange(OpenExchange(0, (0,)), 0)
     made.excuse(100)
-    assert made.verdict(129) is None
-    assert made.verdict(131)
+    assert made.failure(129) is None
+    assert made.failure(131)
 
 
 def test_a_rank_that_has_finished_is_not_stuck():
     made = roster()
     made.update(report(0, finished=True), 1)
     made.update(report(1, 1), 40)
-    assert (made.verdict(41), made.finished) == (None, False)
+    assert (made.failure(41), made.finished) == (None, False)
     made.update(report(1, 1, finished=True), 41)
     assert made.finished
 
@@ -117,7 +117,7 @@ def test_an_exchange_is_overdue_only_if_it_is_the_same_one(later_step, overdue):
     for rank in range(6):
         made.update(report(rank, 1), 31)
     assert blamed(made, 31) == (2 if overdue else None)
-    assert not overdue or "exchange for step 4 is missing shard 1.\n" in made.verdict(31).describe()
+    assert not overdue or "exchange for step 4 is missing shard 1.\n" in made.failure(31).describe()
 
 
 def test_a_rank_that_writes_a_trace_and_those_that_wait_for_it_get_the_start_up_timeout():
@@ -127,5 +127,5 @@ def test_a_rank_that_writes_a_trace_and_those_that_wait_for_it_get_the_start_up_
     made.update(report(0, waiting=True), 902)
     assert [blamed(made, 900), blamed(made, 902)] == [None, 1]
     made.update(report(1, 2), 902)
-    assert made.verdict(906) is None
-    assert made.verdict(908).stuck
+    assert made.failure(906) is None
+    assert made.failure(908).stuck

@@ -20,8 +20,8 @@ from tests.support.checkpoints import CONFIGS
 CONFIG, SETTINGS = read_config(CONFIGS / "qwen3-8b"), EngineSettings("model")
 SUBJECT = subject_of(SETTINGS, CONFIG, "bfloat16", "NVIDIA H100 80GB HBM3")
 TILES = {Product("split", "int4", 128, "bfloat16", (512, 4096), 16, 16): Tile(16, 32, 64, 2, 3, 5)}
-VERDICTS = {Case("decode", 1, 1, 512): False, Case("prefill", 1, 4096, 4096): True}
-TUNING = Tuning(TILES, VERDICTS, frozenset(OPTIONS))
+WINS = {Case("decode", 1, 1, 512): False, Case("prefill", 1, 4096, 4096): True}
+TUNING = Tuning(TILES, WINS, frozenset(OPTIONS))
 TEXT = encode(SUBJECT, TUNING)
 
 
@@ -93,7 +93,7 @@ def test_a_table_follows_a_models_sizes_and_not_its_name():
 def test_flags_beat_the_table(flags, options, flashinfer):
     tuning, notes = narrow(settings := EngineSettings("model", **flags), TUNING, [Lacks()])
     assert {option for option in OPTIONS if with_options(settings, tuning).wish(option)} == options
-    assert (tuning.tiles, tuning.verdicts, notes) == (TILES, VERDICTS if flashinfer else {}, [])
+    assert (tuning.tiles, tuning.flashinfer_wins, notes) == (TILES, WINS if flashinfer else {}, [])
 
 
 class Scripted(World):
@@ -112,7 +112,7 @@ def agree(empty_cache, monkeypatch):
         def as_rank(rank, heard, card, built, chains):
             monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(empty_cache / f"{rank}"))
             monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: card)
-            monkeypatch.setattr(kernel_choice, "can_chain", lambda _: chains)
+            monkeypatch.setattr(kernel_choice, "supports_pdl", lambda _: chains)
             flashinfer_builds.note_built(
                 card, torch.bfloat16, flashinfer_builds.modules_for(CONFIG, None, torch.bfloat16), ["prefill"] * built
             )
@@ -135,7 +135,7 @@ def test_every_rank_follows_the_table_of_rank_0(agree, caplog):
 
 
 def test_no_rank_waits_for_nvcc_because_another_has_built_flashinfer(agree, caplog):
-    assert agree(built=False) == replace(TUNING, verdicts={})
+    assert agree(built=False) == replace(TUNING, flashinfer_wins={})
     assert "FlashInfer is not built on the node of rank 1" in caplog.text
 
 

@@ -88,7 +88,7 @@ class Compiled:
         stream.note(self.name, launch.read, launch.written)
         Cards.active.counts[self.name] += 1
         if self.metadata.launch_pdl:
-            Cards.active.chained.add(self.name)
+            Cards.active.pdl.add(self.name)
             Cards.active.read_early |= launch.read_early
 
 

@@ -17,12 +17,12 @@ def pointer_to(storage_number, offset):
 
 
 class Launch:
-    def __init__(self, name, grid, storages, chained):
-        """`storages` holds the address and the size of each. A `chained` launch starts before the last has ended."""
+    def __init__(self, name, grid, storages, pdl):
+        """`storages` holds the address and the size of each. A `pdl` launch starts before the last has ended."""
         self.name, self.grid, self._storages = name, grid, storages
-        self.waited = np.full(np.prod(grid), not chained)  # by program
+        self.waited = np.full(np.prod(grid), not pdl)  # by program
         self.read, self.written, self.read_early = set(), set(), set()  # storages, by address
-        self._waiting = chained
+        self._waiting = pdl
 
     def wait(self, programs):
         self.waited[programs] = True

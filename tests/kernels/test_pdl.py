@@ -28,7 +28,7 @@ def test_every_program_waits_and_until_then_only_reads_weights(card):
         kernels.experts_mlp(x, experts, *kernels.route(x, router, None, Routing(1, "softmax", True)))
         for matrix in matrices:
             kernels.linear(half(tokens, matrix.shape[1]), matrix, None)
-        if kernels.folds(tokens, matrices[0]):
+        if kernels.can_fuse(tokens, matrices[0]):
             kernels.norm_linear(x, PreNorm(x, gains, 1e-6), matrices[0], None, True)
     x, cos_sin, slots = half(1, 96), half(1, 32).float(), ints([0], "cuda")
     kernels.swiglu(kernels.add_rms_norm(x[:, :32], x[:, 32:64], gains, 1e-6)[0])
@@ -38,4 +38,4 @@ def test_every_program_waits_and_until_then_only_reads_weights(card):
     weights = [gains, router, *(tensor for matrix in matrices for tensor in tensors_of(matrix))]
     assert {matrices[0].data_ptr()} < card.read_early <= {each.data_ptr() for each in weights}
     chainable = {each.__name__ for each in declared_kernels().values() if "launch_pdl" in each.arg_names}
-    assert card.chained == chainable, "call the others from this test"
+    assert card.pdl == chainable, "call the others from this test"

@@ -7,7 +7,7 @@ LONGEST_MATCH = 8
 
 
 @opaque(on_meta=lambda tokens, rows, ends, count: ends.new_empty(len(ends), count))
-def find_sequels(tokens: Tensor, rows: Tensor, ends: Tensor, count: int) -> Tensor:
+def ngram_lookup(tokens: Tensor, rows: Tensor, ends: Tensor, count: int) -> Tensor:
     found = [_best(tokens[row, : end + 1], count) for row, end in zip(rows.tolist(), ends.tolist(), strict=True)]
     return torch.tensor(found, dtype=torch.int32, device=ends.device).view(len(ends), count)
 
@@ -18,10 +18,10 @@ def _best(history: Tensor, count: int) -> list[int]:
     behind = torch.arange(min(LONGEST_MATCH, end), device=history.device)
     before = candidates[:, None] - 1 - behind
     matches = ((before >= 0) & (history[before] == history[end - behind])).cumprod(1).sum(1)
-    merits, sequels = matches * len(history) + candidates, history[candidates]
+    priorities, continuations = matches * len(history) + candidates, history[candidates]
     best: list[int] = []
-    while len(best) < count and len(merits):
-        best.append(int(merits.max()) % len(history))
-        differ = sequels != history[best[-1]]
-        merits, sequels = merits[differ], sequels[differ]
+    while len(best) < count and len(priorities):
+        best.append(int(priorities.max()) % len(history))
+        differ = continuations != history[best[-1]]
+        priorities, continuations = priorities[differ], continuations[differ]
     return best + [end] * (count - len(best))

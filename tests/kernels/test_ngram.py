@@ -4,7 +4,7 @@ import torch
 from tests.kernels.inputs import ints
 
 
-def exact_sequels(history, count):
+def exact_continuations(history, count):
     end = len(history) - 1
 
     def match(index):
@@ -17,11 +17,11 @@ def exact_sequels(history, count):
 
 
 @pytest.mark.parametrize("count", [1, 4])
-def test_sequels_are_the_longest_then_latest_matches_with_different_tokens(kernels, device, count):
+def test_continuations_are_the_longest_then_latest_matches_with_different_tokens(kernels, device, count):
     tokens = torch.randint(3, (4, 2500), dtype=torch.int32)
     tokens[2, :40], tokens[3] = 7, torch.arange(2500)
     rows, ends = [1, 0, 0, 0, 0, 2, 2, 3], [2499, 0, 1, 6, 90, 3, 39, 50]
-    got = kernels.find_sequels(tokens.to(device), ints(rows, device), ints(ends, device), count)
+    got = kernels.ngram_lookup(tokens.to(device), ints(rows, device), ints(ends, device), count)
     assert got.dtype == torch.int32
     histories = [tokens[row, : end + 1].tolist() for row, end in zip(rows, ends, strict=True)]
-    assert got.tolist() == [exact_sequels(history, count) for history in histories]
+    assert got.tolist() == [exact_continuations(history, count) for history in histories]

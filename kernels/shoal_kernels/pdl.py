@@ -4,7 +4,7 @@
 A kernel joins the chain with the parameter `launch_pdl: tl.constexpr`. Triton takes a keyword of that name as the
 launch's attribute too, so the attribute cannot be set without the wait being compiled in.
 
-Every program of such a kernel calls `follow`, before any `return`. Until then it may read a model's weights and
+Every program of such a kernel calls `pdl_wait`, before any `return`. Until then it may read a model's weights and
 nothing else. It may not write even to its own result: torch hands out a freed block again at once, so that memory may
 be an input that the kernel before is still reading. A kernel ends only after its wait, so waiting for one kernel is
 waiting for all before it. Kernels outside the chain start and finish in the stream's usual order.
@@ -17,9 +17,9 @@ from shoal_kernels.jit import device_function
 
 
 @device_function
-def follow(CHAINED: tl.constexpr):
+def pdl_wait(PDL: tl.constexpr):
     """Waits for the kernel before, and then lets the next one start. In that order, only two ever share the card."""
-    if CHAINED:
+    if PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
 

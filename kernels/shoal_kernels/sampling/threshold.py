@@ -2,7 +2,7 @@
 """Finds the lowest score that passes top-k, top-p and min-p, in Triton and without sorting.
 
 A cheap bound first rules out most of the vocabulary. The scores above it are packed together, and a bisection over
-the bit patterns of floats finds the exact floor among them.
+the bit patterns of floats finds the exact threshold among them.
 """
 
 import triton.language as tl
@@ -15,9 +15,9 @@ _ROUGHLY = tl.constexpr(1 << 17)  # floats this many bit patterns apart differ b
 
 
 @kernel()
-def find_floor(
-    logits, logits_stride, rows, temperatures, top_ks, top_ps, min_ps, peaks, masses, group_peaks, candidates, floors,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PADDED: tl.constexpr,
+def find_threshold(
+    logits, logits_stride, rows, temperatures, top_ks, top_ps, min_ps, peaks, masses, group_peaks, candidates,
+    thresholds, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
     draw = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + draw)
@@ -30,34 +30,34 @@ def find_floor(
         mass = tl.maximum(tl.sum(block_masses * tl.exp(block_peaks - peak)), 1.0)
         candidates += draw * VOCAB
 
-        floor = tl.full([], float("-inf"), tl.float32)
+        threshold = tl.full([], float("-inf"), tl.float32)
         by_count, wanted = (top_k > 0) & (top_k < VOCAB), top_k.to(tl.float32)
         if by_count | (top_p < 1):
             if by_count:
                 # If k groups peak at or above a score, then at least k tokens do.
                 own_groups = group_peaks + draw * (BLOCKS * GROUPS)
-                floor = _bisect(own_groups, BLOCKS * GROUPS, floor, peak, wanted, _ROUGHLY, False, BLOCK)
+                threshold = _bisect(own_groups, BLOCKS * GROUPS, threshold, peak, wanted, _ROUGHLY, False, BLOCK)
             else:
                 # Even a whole vocabulary of tokens below this would hold less than the mass that top-p drops.
-                floor = peak + tl.log(mass * (1 - top_p) / VOCAB)
-            count = _pack(logits + draw * logits_stride, candidates, floor, VOCAB, BLOCK)
+                threshold = peak + tl.log(mass * (1 - top_p) / VOCAB)
+            count = _pack(logits + draw * logits_stride, candidates, threshold, VOCAB, BLOCK)
             if by_count:
-                floor = _bisect(candidates, count, floor, peak, wanted, 0, False, BLOCK)
-                mass = _weigh(candidates, count, floor, peak, True, BLOCK)
+                threshold = _bisect(candidates, count, threshold, peak, wanted, 0, False, BLOCK)
+                mass = _weigh(candidates, count, threshold, peak, True, BLOCK)
             if top_p < 1:
-                floor = _bisect(candidates, count, floor, peak, top_p * mass, 0, True, BLOCK)
+                threshold = _bisect(candidates, count, threshold, peak, top_p * mass, 0, True, BLOCK)
         if min_p > 0:
-            floor = tl.maximum(floor, peak + tl.log(min_p))
-        tl.store(floors + draw, tl.minimum(floor, peak))
+            threshold = tl.maximum(threshold, peak + tl.log(min_p))
+        tl.store(thresholds + draw, tl.minimum(threshold, peak))
 
 
 @device_function
-def _pack(logits, candidates, floor, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _pack(logits, candidates, threshold, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     count = tl.zeros([], tl.int32)
     for first in range(0, VOCAB, BLOCK):
         ids = first + tl.arange(0, BLOCK)
         scores = tl.load(logits + ids, mask=ids < VOCAB, other=float("-inf"))
-        kept = (scores >= tl.maximum(floor, LOWEST)).to(tl.int32)
+        kept = (scores >= tl.maximum(threshold, LOWEST)).to(tl.int32)
         found = tl.sum(kept)
         if found > 0:
             tl.store(candidates + count + tl.cumsum(kept, 0) - 1, scores, mask=kept == 1)
@@ -67,9 +67,9 @@ def _pack(logits, candidates, floor, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @device_function
-def _bisect(scores, count, floor, peak, wanted, SLACK: tl.constexpr, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The highest value from `floor` to `peak` with a weight of `wanted` at or above it; `floor` if there is none."""
-    low = _flip_negatives(floor.to(tl.int32, bitcast=True)).to(tl.int64)
+def _bisect(scores, count, lowest, peak, wanted, SLACK: tl.constexpr, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """The highest value from `lowest` to `peak` with a weight of `wanted` at or above it; `lowest` if there is none."""
+    low = _flip_negatives(lowest.to(tl.int32, bitcast=True)).to(tl.int64)
     high = _flip_negatives(peak.to(tl.int32, bitcast=True)).to(tl.int64)
     while high - low > SLACK:
         middle = (low + high + 1) >> 1
@@ -79,12 +79,12 @@ def _bisect(scores, count, floor, peak, wanted, SLACK: tl.constexpr, BY_MASS: tl
 
 
 @device_function
-def _weigh(scores, count, floor, peak, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+def _weigh(scores, count, threshold, peak, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
     weights = tl.zeros([BLOCK], tl.float32)
     for first in range(0, count, BLOCK):
         index = first + tl.arange(0, BLOCK)
         values = tl.load(scores + index, mask=index < count, other=float("-inf"))
-        weights += tl.where(values >= floor, tl.exp(values - peak) if BY_MASS else 1.0, 0.0)
+        weights += tl.where(values >= threshold, tl.exp(values - peak) if BY_MASS else 1.0, 0.0)
     return tl.sum(weights)
 
 

@@ -1,1 +1,0 @@
-"""Where a history's last tokens occurred before, for n-gram drafts."""
