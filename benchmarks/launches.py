@@ -21,12 +21,10 @@ from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.capacity import resolve_capacity
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.device.builder import decode_inputs
-from shoal_shard.device.table import RowTable
-from shoal_shard.engine.stages import Stages, empty_pool
+from shoal_shard.engine.assembly import assemble
 from shoal_shard.memory.footprint import meta_parts
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Layout
-from shoal_shard.scheduler.rows import RowLayout
 
 CONFIGS = Path(__file__).resolve().parents[1] / "tests/data/configs"
 MODELS = ("qwen3-8b", "qwen3-0.6b", "qwen3-30b-a3b", "deepseek-v2-lite", "qwen2.5-72b-gptq-int4")
@@ -80,8 +78,7 @@ def count_launches(folder: Path, batch: int, *, fused: bool) -> Launches:
     settings, config = EngineSettings(str(folder)), read_config(folder)
     parts = replace(meta_parts(settings, config, Layout(), on_gpu=True), kernels=GpuKernels(fused_projections=fused))
     capacity, model = resolve_capacity(settings, config.max_context, on_gpu=True), build_model(config, parts)
-    table, kv = RowTable(RowLayout(capacity), parts.device), empty_pool(model.kv_shape, 1, 16, parts.device)
-    stages, recorder = Stages(model, config, parts, capacity, table, kv, None), _Recorder()
+    stages, recorder = assemble(model, None, config, parts, capacity, 1), _Recorder()
     inputs = decode_inputs(torch.empty(batch, dtype=torch.int32, device="meta"), 1, capacity.row_length, (batch,))
     for layer in model.decoder.layers:
         layer.register_forward_pre_hook(recorder.enter_layer)

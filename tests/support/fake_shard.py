@@ -20,7 +20,7 @@ from shoal.transport import SERVER_OPTIONS, SHUTTING_DOWN, bind
 from shoal.v1 import common_pb2 as common
 from shoal.v1 import shard_pb2 as pb
 from shoal.v1.shard_pb2_grpc import ShardServiceServicer, add_ShardServiceServicer_to_server
-from shoal_shard.scheduler.pages import PagePool
+from tests.support.pages import page_pool
 
 FIRST_ORDINARY_TOKEN = 20
 PAGE_SIZE = 16
@@ -85,7 +85,7 @@ class FakeShard(ShardServiceServicer):
     def __post_init__(self):
         self._streams = []
         self._failure = ""
-        self._pool = PagePool(self.pool_pages, PAGE_SIZE, caching=True)
+        self._pool = page_pool(self.pool_pages, PAGE_SIZE)
 
     @property
     def info(self):
@@ -191,7 +191,8 @@ class FakeShard(ShardServiceServicer):
         if not self.pool_pages:
             return self.cached_tokens
         tokens = list(request.prompt_ids)
-        lease = self._pool.lease(tokens, len(tokens) - 1, -(-len(tokens) // PAGE_SIZE), 0, request.cache_salt)
+        lease = self._pool.lease(tokens, len(tokens) - 1, 0, request.cache_salt)
+        self._pool.advance(lease, 0, -(-len(tokens) // PAGE_SIZE))
         cached_tokens = len(lease.nodes) * PAGE_SIZE
         self._pool.publish(lease, tokens, len(tokens))
         self._pool.release(lease)

@@ -10,6 +10,8 @@ import torch
 from shoal_kernels.interface import AttentionBatch
 from shoal_kernels.plain import PlainKernels
 from shoal_shard.checkpoint.config import read_config
+from shoal_shard.config.capacity import Capacity
+from shoal_shard.device.cache import allocate
 from shoal_shard.layers.loader import load_weights
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.step import Step
@@ -53,12 +55,25 @@ def rank_layout(rank, size):
 
 
 def empty_kv(model):
-    shape = model.kv_shape
-    size = shape.layers, shape.parts, len(PAGES) + 1, PAGE_SIZE, shape.heads, shape.head_dim
-    return torch.zeros(size, dtype=shape.dtype)
+    kernels = next(layer.kernels for layer in model.modules() if hasattr(layer, "kernels"))
+    capacity = Capacity(PAGE_SIZE * len(PAGES), 1, 1, PAGE_SIZE, ())
+    return allocate([model.caches], capacity, len(PAGES), kernels, torch.device("cpu"))[0]
+
+
+def kv_token_bytes(model):
+    return sum(cache.token_bytes for cache in model.caches)
 
 
 def make_step(token_ids, start, kv, counts=None):
+    return plan_step(*step_tensors(token_ids, start), kv, counts)
+
+
+def plan_step(token_ids, slots, batch, kv, counts=None):
+    plans, rows = kv.plan(batch, [batch.page_table]), torch.zeros_like(token_ids)
+    return Step(token_ids, batch.positions, rows, [slots], kv.layers, plans, counts or (len(token_ids),))
+
+
+def step_tensors(token_ids, start):
     """One token makes a decode step, and more make a prefill chunk."""
     count, stop = len(token_ids), start + len(token_ids)
     decode = count == 1
@@ -77,7 +92,7 @@ def make_step(token_ids, start, kv, counts=None):
         prefill_kv_lengths=() if decode else (stop,),
     )
     slots = PAGES[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-    return Step(torch.tensor(token_ids, dtype=torch.int32), slots, batch, kv, counts or (count,))
+    return torch.tensor(token_ids, dtype=torch.int32), slots, batch
 
 
 def chunked_logits(model, token_ids=TOKENS):

@@ -51,6 +51,7 @@ class FlashInferAttention:
         self._turns = {
             phase: deque((wrapper(phase), torch.cuda.Event()) for _ in range(WRAPPERS_PER_PHASE)) for phase in PHASES
         }
+        self._loaded: dict[Phase, object] = {}  # the page lists of the newest plan
 
     def plan(self, phase: Phase, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> AttendInto:
         page_size = cache.shape[2]
@@ -66,18 +67,23 @@ class FlashInferAttention:
             "disable_split_kv": not splits_fit(shape, PREFILL_TILE_ROWS if phase == "prefill" else DECODE_TILE_ROWS),
         }
 
-        self._turns[phase].rotate()
-        wrapper, copied = self._turns[phase][0]
-        copied.synchronize()
-        if phase == "prefill":
-            wrapper.plan(lists.query_starts, *pages, *sizes, causal=True, **options)
-        else:
-            wrapper.plan(*pages, *sizes, **options)
-        copied.record()
+        def load() -> None:
+            self._turns[phase].rotate()
+            wrapper, copied = self._turns[phase][0]
+            copied.synchronize()
+            if phase == "prefill":
+                wrapper.plan(lists.query_starts, *pages, *sizes, causal=True, **options)
+            else:
+                wrapper.plan(*pages, *sizes, **options)
+            copied.record()
+            self._loaded[phase] = lists
 
         def attend(queries: Tensor, cache: Tensor, out: Tensor) -> None:
-            wrapper.run(queries, (cache[0], cache[1]), out=out)
+            if self._loaded[phase] is not lists:  # Layers of this shape may have several page tables.
+                load()
+            self._turns[phase][0][0].run(queries, (cache[0], cache[1]), out=out)
 
+        load()
         return attend
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from shoal_shard.config.drafts import DraftShape
 from shoal_shard.config.settings import EngineSettings
 
+Windows = tuple[int | None, ...]  # for each group of layers: how many tokens back it sees, or None for all
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -15,6 +17,7 @@ class Capacity:
     buckets: tuple[int, ...]  # the batch sizes that have a graph, ascending
     drafts: DraftShape | None = None
     token_buckets: tuple[int, ...] = ()  # the token counts that have a pass captured in pieces, ascending
+    windows: Windows = (None,)
 
     @property
     def width(self) -> int:
@@ -41,9 +44,14 @@ class Capacity:
         return self.context_length + self.overhang
 
     @property
-    def request_pages(self) -> int:
-        """The most that one request can need."""
+    def row_pages(self) -> int:
+        """The length of a request's page table."""
         return self.pages_for(self.row_length)
+
+    @property
+    def request_pages(self) -> int:
+        """The most that one request can need, counted as the pool is: in pages of every group."""
+        return -(-sum(map(self.group_pages, self.windows)) // len(self.windows))
 
     @property
     def draws(self) -> int:
@@ -55,6 +63,17 @@ class Capacity:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def group_pages(self, window: int | None, *, prefilling: bool = True) -> int:
+        """The most that a request holds in a group: the window and a step's tokens, starting anywhere in a page."""
+        new_tokens = max(self.prefill_tokens * prefilling, self.overhang + 1)
+        return min(self.pages_for((window or self.row_length) + new_tokens + self.page_size - 2), self.row_pages)
+
+    def tokens_held(self, pages: int) -> int:
+        """By a pool of that many pages, in requests that fill the context. One of them may be prefilling."""
+        peak = sum(map(self.group_pages, self.windows))
+        decoding = sum(self.group_pages(window, prefilling=False) for window in self.windows)
+        return max(pages * len(self.windows) - (peak - decoding), 0) * self.row_pages // decoding * self.page_size
 
 
 def resolve_capacity(settings: EngineSettings, context_length: int, *, on_gpu: bool) -> Capacity:

@@ -1,15 +1,14 @@
 """Derives a `Step` on the device from the row table. Live, idle, warm-up, captured, draft and verify steps all come
 from here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shoal_kernels.interface import AttentionBatch, Tree
+from shoal_shard.device.cache import KVCache
 from shoal_shard.device.table import RowTable
-from shoal_shard.device.tree import depths_of, masks_of
 from shoal_shard.layers.step import Step
 
 
@@ -68,21 +67,12 @@ def place_tokens(inputs: StepInputs, table: RowTable, ends: Tensor | None = None
     return Placement(inputs.rows[requests], indices, indices, kv_lengths)
 
 
-def place_trees(inputs: StepInputs, chains: Placement, paths: Tensor) -> Placement:
-    """The same tokens, with those of each decode arranged as the tree in `paths`."""
-    roots = chains.indices[: inputs.decode_tokens : inputs.width]
-    positions = torch.cat([(roots[:, None] + depths_of(paths)).flatten(), chains.indices[inputs.decode_tokens :]])
-    starts = torch.cat([roots, chains.kv_lengths[inputs.decodes :]])
-    masks = F.pad(masks_of(paths).flatten(), (0, inputs.tokens - inputs.decode_tokens))
-    return replace(chains, positions=positions, tree=Tree(starts, masks))
-
-
-def build_step(inputs: StepInputs, placement: Placement, table: RowTable, kv: Tensor) -> Step:
+def build_step(inputs: StepInputs, placement: Placement, table: RowTable, kv: KVCache) -> Step:
     attention = AttentionBatch(
         query_starts=inputs.query_starts,
         kv_lengths=placement.kv_lengths,
         rows=inputs.rows,
-        page_table=table.page_table,
+        page_table=table.page_tables[0],
         positions=placement.positions,
         tree=placement.tree,
         decode_requests=inputs.decodes,
@@ -93,4 +83,5 @@ def build_step(inputs: StepInputs, placement: Placement, table: RowTable, kv: Te
         decode_kv_lengths=inputs.decode_ends,
     )
     at = placement.rows, placement.indices
-    return Step(table.tokens_at(*at), table.slots_at(*at, kv.shape[3]), attention, kv, inputs.counts)
+    token_ids, slots, plans = table.tokens_at(*at), table.slots_at(*at), kv.plan(attention, table.page_tables)
+    return Step(token_ids, placement.positions, placement.rows, slots, kv.layers, plans, inputs.counts)

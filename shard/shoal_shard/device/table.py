@@ -15,9 +15,10 @@ class RowTable:
             for name, start in layout.starts.items()
         }
         self.tokens = fields["tokens"]
-        self.page_table = fields["page_table"]
+        self.page_tables = [fields[name] for name in layout.page_tables]  # by group of layers
+        self._page_size = layout.page_size
         self.computed = fields["computed"].flatten()
-        self._all_tokens, self._all_pages = self.tokens.view(-1), self.page_table.view(-1)
+        self._all_tokens, self._all_pages = self.tokens.view(-1), [table.view(-1) for table in self.page_tables]
         self._padding_computed = self.computed[PADDING_ROW]
         self.admitted_lengths = fields["admitted_lengths"].flatten()
         self.sampling = SamplingTable(
@@ -44,9 +45,11 @@ class RowTable:
     def put_tokens(self, rows: Tensor, indices: Tensor, tokens: Tensor) -> None:
         self._all_tokens.scatter_(0, indices.add(rows, alpha=self.tokens.shape[1]), tokens)
 
-    def slots_at(self, rows: Tensor, indices: Tensor, page_size: int) -> Tensor:
-        pages = self._all_pages.index_select(0, (indices // page_size).add_(rows, alpha=self.page_table.shape[1]))
-        return (indices % page_size).add_(pages, alpha=page_size)
+    def slots_at(self, rows: Tensor, indices: Tensor) -> list[Tensor]:
+        """For each group."""
+        size = self._page_size
+        entries, offsets = (indices // size).add_(rows, alpha=self.page_tables[0].shape[1]), indices % size
+        return [offsets.add(pages.index_select(0, entries), alpha=size) for pages in self._all_pages]
 
     def advance(self, rows: Tensor, computed: Tensor) -> None:
         self.computed.scatter_(0, rows, computed)

@@ -20,7 +20,7 @@ class Capture:
     def __call__(self, work: Work) -> Work:
         return work
 
-    def in_pieces(self, work: Gapped) -> Gapped:
+    def piecewise(self, work: Gapped) -> Gapped:
         return work
 
 
@@ -35,7 +35,7 @@ class _GraphCapture(Capture):
             work()
         return replay
 
-    def in_pieces(self, work: Gapped) -> Gapped:
+    def piecewise(self, work: Gapped) -> Gapped:
         """A graph for each stretch between two gaps. A gap's arguments are kept, so they should be static tensors."""
         work(lambda *_: None)
         pieces: list[tuple[tuple[Any, ...], Work]] = []

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from shoal_shard.config.capacity import Capacity
@@ -44,7 +43,6 @@ class Runner:
         self.shard = shard
         self._device = stages.logits.device
         self._graphs: dict[int, _Work] = {}
-        self._padding_row = torch.full((1,), PADDING_ROW, dtype=torch.int32, device=self._device)
         self._graph_rows = Mirror(max(capacity.buckets, default=0), PADDING_ROW, self._device)
 
     def capture(self, bucket: int, capture: Capture) -> None:
@@ -54,7 +52,7 @@ class Runner:
         inputs = decode_inputs(self._graph_rows.tensor[:bucket], capacity.width, capacity.row_length, shape.drafting)
         eager = self._work(inputs, shape, None)
         forward, settle = capture(eager.forward), capture(eager.settle)
-        if capacity.drafts:
+        if self.stages.decoding.has_drafts:
             # Settling runs the draft model. NCCL needs the whole pod to replay the same capture of that, whether or
             # not a shard has masks.
             draft, finish = capture(eager.draft), _in_turn(capture(partial(self.stages.sample, inputs)), settle)
@@ -62,10 +60,9 @@ class Runner:
             draft, finish = eager.draft, capture(eager.finish)
         self._graphs[bucket] = _Work(inputs, draft, forward, finish, settle, captured=True)
 
-    def capture_pieces(self, token_bucket: int, capture: Capture) -> None:
+    def capture_piecewise(self, token_bucket: int, capture: Capture) -> None:
         """Captures the target's pass for any step of up to that many tokens."""
-        padding = decode_inputs(self._padding_row.repeat(token_bucket), 1, 1, (token_bucket,) * self.pod_shards)
-        self.stages.capture_pieces(padding, capture)
+        self.stages.piecewise.capture(token_bucket, self.pod_shards, capture)
 
     def launch(self, batch: Batch, pod: tuple[Counts, ...], masks: Masks) -> PendingOutcome:
         stages, capacity = self.stages, self.capacity
@@ -73,12 +70,12 @@ class Runner:
         if len(batch.write_indices):
             stages.table.write(*upload((batch.write_indices, batch.write_values), self._device))
         if shape.bucket is None:
-            work = self._work(self._inputs(batch, shape), shape, shape.token_bucket(stages.pieces.buckets))
+            work = self._work(self._inputs(batch, shape), shape, shape.token_bucket(stages.piecewise.buckets))
         else:
             work = self._graphs[shape.bucket]
             self._graph_rows.show(batch.rows)
         inputs = work.inputs
-        if capacity.drafts and any(counts.decodes for counts in pod):
+        if any(counts.decodes for counts in pod):
             work.draft()
         trees = self._read_trees(inputs) if len(batch.masked_draws) else None
         hidden = work.forward()
@@ -98,9 +95,8 @@ class Runner:
             work.settle()
         if len(batch.scored_draws):
             scores.insert(0, score_rows(logprobs, stages.drawn[scored_draws]))
-        kept = stages.kept[: len(batch.rows)] if capacity.drafts else None
         drawn = stages.drawn[: pod[self.shard].draws(inputs.width)]
-        return PendingOutcome(drawn, kept, scores, work.captured)
+        return PendingOutcome(drawn, stages.decoding.accepted(len(batch.rows)), scores, work.captured)
 
     def rehearse(self, batch: Batch, bucket: int | None, *, captured: bool) -> Tensor:
         """Runs a step that every shard of the pod has alike, from its graphs or not, and returns its logits.
@@ -117,7 +113,7 @@ class Runner:
             work.draft()
         else:
             shape = shape_step((batch.counts,) * self.pod_shards, (), width)
-            token_bucket = shape.token_bucket(stages.pieces.buckets) if captured else None
+            token_bucket = shape.token_bucket(stages.piecewise.buckets) if captured else None
             work = self._work(self._inputs(batch, shape), shape, token_bucket)
         work.forward()
         logits = stages.logits[: batch.counts.draws(width)].clone()
@@ -129,12 +125,10 @@ class Runner:
 
     def _work(self, inputs: StepInputs, shape: StepShape, token_bucket: int | None) -> _Work:
         stages = self.stages
-        # A shard that only prefills still takes part in its pod's draft passes.
-        drafting = inputs.rows[: inputs.decodes] if inputs.decodes else self._padding_row
         settle = partial(stages.settle, inputs)
         return _Work(
             inputs,
-            draft=partial(stages.draft, drafting, shape.drafting, inputs.max_kv_length),
+            draft=partial(stages.decoding.draft, inputs, shape.drafting),
             forward=partial(stages.forward, inputs, token_bucket),
             finish=_in_turn(partial(stages.sample, inputs), settle),
             settle=settle,
@@ -148,7 +142,7 @@ class Runner:
             [np.zeros(1, np.int32), np.full(decodes, width, np.int32), batch.chunk_lengths]
         ).cumsum()
         rows, query_starts = upload((padded_rows, starts), self._device)
-        exact = decodes == own.decodes and not self.capacity.drafts
+        exact = decodes == own.decodes and width == 1
         return StepInputs(
             rows=rows,
             query_starts=query_starts,
@@ -163,9 +157,9 @@ class Runner:
 
     def _read_trees(self, inputs: StepInputs) -> Callable[[], Trees]:
         """Starts the drafts on their way to the host ahead of the forward pass, which runs while masks are made."""
-        if not self.capacity.drafts:
+        if not (trees := self.stages.decoding.trees(inputs)):
             return lambda: Trees([], [])
-        download = Download(self.stages.trees(inputs))
+        download = Download(trees)
         return lambda: Trees(*(array.tolist() for array in download.wait()))
 
     def _allowed(self, inputs: StepInputs, masked_draws: Ints, masks: Ints) -> Tensor:

@@ -39,10 +39,10 @@ def warm_up(runner: Runner, token_counts: Sequence[int], capture: Capture, tick:
         return slowest_s
     # Only now, because a small step still runs kernel by kernel when another shard of the pod has a large one.
     for bucket in reversed(capacity.token_buckets):
-        runner.capture_pieces(bucket, capture)
+        runner.capture_piecewise(bucket, capture)
         tick()
-    in_pieces = _step(capacity, min(capacity.token_buckets[-1], capacity.prefill_tokens))
-    return max(slowest_s, _run(runner, [in_pieces, largest], tick))  # The largest must fit beside the new graphs too.
+    piecewise = _step(capacity, min(capacity.token_buckets[-1], capacity.prefill_tokens))
+    return max(slowest_s, _run(runner, [piecewise, largest], tick))  # The largest must fit beside the new graphs too.
 
 
 def _run(runner: Runner, batches: Sequence[Batch], tick: Callable[[], None]) -> float:

@@ -1,12 +1,10 @@
 """A stack of pre-norm transformer layers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 from torch import Tensor, nn
 
-from shoal_kernels.interface import AttentionShape
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.layers.attention import Attention
 from shoal_shard.layers.latent_attention import LatentAttention
@@ -16,7 +14,7 @@ from shoal_shard.layers.module import Module
 from shoal_shard.layers.moe import MixtureOfExperts
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
-from shoal_shard.layers.step import Plans, Step
+from shoal_shard.layers.step import Step
 from shoal_shard.layers.stream import Stream
 
 
@@ -38,8 +36,8 @@ class DecoderLayer(Module):
         self.mlp_norm = RMSNorm(parts, f"{name}.post_attention_layernorm", config.hidden_size, config.norm_eps)
         self.mlp = mlp
 
-    def forward(self, stream: Stream, step: Step, cache: Tensor, plans: Plans) -> None:
-        stream.add(self.attention.forward(stream, self.attention_norm, step, cache, plans[self.attention.shape]))
+    def forward(self, stream: Stream, step: Step) -> None:
+        stream.add(self.attention.forward(stream, self.attention_norm, step))
         stream.add(self.layout.scatter(self._mlp_share(stream, step.counts), step.counts))
 
     def _mlp_share(self, stream: Stream, counts: tuple[int, ...]) -> Tensor:
@@ -51,7 +49,7 @@ class DecoderLayer(Module):
 
 
 class Decoder(Module):
-    """Maps [tokens, hidden_size] through the layers and a final norm. Layer i uses `step.kv[i]`."""
+    """Maps [tokens, hidden_size] through the layers and a final norm."""
 
     def __init__(self, parts: Parts, layers: Sequence[DecoderLayer], norm: RMSNorm) -> None:
         super().__init__()
@@ -59,23 +57,13 @@ class Decoder(Module):
         self.layers = tuple(layers)
         self.registered = nn.ModuleList(layers)  # torch finds the layers here; the tuple keeps their type
         self.norm = norm
-        self.kv_shape = replace(layers[0].attention.kv_shape, layers=len(layers))
-        self.attention_shapes: tuple[AttentionShape, ...] = tuple(
-            dict.fromkeys(layer.attention.shape for layer in layers)
-        )
+        self.caches = tuple(layer.attention.cache for layer in layers)
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        caches = step.kv.unbind()
-        plans = step.plans or self.plan_attention(step)
         stream = Stream(hidden)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            layer(stream, step, cache, plans)
+        for layer in self.layers:
+            layer(stream, step)
         return stream.normalized(self.norm)
-
-    def plan_attention(self, step: Step) -> Plans:
-        kernels = self.parts.kernels
-        plan = kernels.plan_latent_attention if self.attention_shapes[0].latent else kernels.plan_attention
-        return {shape: plan(step.attention, shape, step.kv[0]) for shape in self.attention_shapes}
 
     def activation_bytes(self, tokens: int, pod_tokens: int) -> int:
         hidden_size = len(self.norm.weight)

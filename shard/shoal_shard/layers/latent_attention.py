@@ -2,34 +2,35 @@
 
 from torch import Tensor
 
-from shoal_kernels.interface import AttentionShape, LatentShape, PlannedLatentAttention
+from shoal_kernels.interface import AttentionShape, LatentShape
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.split import Share, split
 from shoal_shard.layers.attention import DUMMY_OUTPUT_GAIN
+from shoal_shard.layers.cache import Paged
 from shoal_shard.layers.linear import Linear, Projection, Unpacked
 from shoal_shard.layers.module import Module
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.rotary import Rotary
-from shoal_shard.layers.step import KVShape, Step
+from shoal_shard.layers.step import Step
 from shoal_shard.layers.stream import Stream
 
 LATENT_NORM_EPS = 1e-6  # whatever `rms_norm_eps` says, as in DeepSeek's code
 
 
 class LatentAttention(Module):
-    def __init__(self, parts: Parts, config: ModelConfig, name: str, rotary: Rotary) -> None:
+    def __init__(self, parts: Parts, config: ModelConfig, name: str, layer: int, rotary: Rotary) -> None:
         super().__init__()
         sizes = config.latent
         assert sizes is not None
         self.kernels = parts.kernels
         self.group = parts.layout.shard
-        self.rotary = rotary
+        self.layer, self.rotary = layer, rotary
         heads = split(config.heads, self.group.size, "attention heads")[self.group.rank]
         query_dim, row_dim = sizes.key_dim + config.head_dim, sizes.latent_dim + config.head_dim
         latent = LatentShape(sizes.latent_dim, config.head_dim, sizes.key_dim, sizes.value_dim)
         self.shape = AttentionShape(heads.size, 1, row_dim, config.attention_scale, None, latent)
-        self.kv_shape = KVShape(layers=1, parts=1, heads=1, head_dim=row_dim, dtype=parts.kv_dtype)
+        self.cache = Paged(self.shape, parts.kv_dtype, model_kv_heads=1)
 
         hidden = Share.whole(config.hidden_size)
         self.query_norm = self.query_up = None
@@ -48,11 +49,10 @@ class LatentAttention(Module):
         output = Projection(f"{name}.o_proj", hidden)
         self.output = Linear(parts, heads.times(sizes.value_dim), [output], bias=False, dummy_gain=DUMMY_OUTPUT_GAIN)
 
-    def forward(
-        self, stream: Stream, norm: RMSNorm, step: Step, cache: Tensor, attend: PlannedLatentAttention
-    ) -> Tensor:
+    def forward(self, stream: Stream, norm: RMSNorm, step: Step) -> Tensor:
+        cache, slots, attend = step.paged(self.layer)
         # One name for every stage, so that each tensor is freed as soon as the next exists.
-        x = self._queries(stream.projected(norm, self.down), step, cache)
+        x = self._queries(stream.projected(norm, self.down), step.positions, slots, cache)
         x = attend(x, self.up.tensor.unflatten(0, (self.shape.heads, -1)), cache)
         x = self.output.forward(x.flatten(1))
         return self.group.all_reduce(x)
@@ -65,7 +65,7 @@ class LatentAttention(Module):
         making_queries = self.down.width + 2 * self.query_up.inputs.size + self.query_up.width
         return tokens * max(making_queries, values + max(self.query_up.width, self.output.width))
 
-    def _queries(self, down: Tensor, step: Step, cache: Tensor) -> Tensor:
+    def _queries(self, down: Tensor, positions: Tensor, slots: Tensor, cache: Tensor) -> Tensor:
         """Also stores the step's latents."""
         row_dim, norm = self.shape.head_dim, self.latent_norm
         queries, kv = down.split_with_sizes([self.down.width - row_dim, row_dim], dim=1)
@@ -77,7 +77,7 @@ class LatentAttention(Module):
             norm.weight,
             norm.eps,
             self.rotary.cos_sin,
-            step.attention.positions,
-            step.slots,
+            positions,
+            slots,
             cache,
         )

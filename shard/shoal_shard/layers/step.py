@@ -1,37 +1,31 @@
 """The one value that a forward pass reads."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from shoal_kernels.interface import AttentionBatch, AttentionShape
-
-# For each shape of layer, a `PlannedAttention` or a `PlannedLatentAttention`.
-Plans = Mapping[AttentionShape, Callable[..., Tensor]]
+Attend = Callable[..., Tensor]  # a `PlannedAttention` or a `PlannedLatentAttention`
 
 
-@dataclass(frozen=True)
-class KVShape:
-    """What one token takes in one rank's pool."""
-
-    layers: int
-    parts: int
-    heads: int
-    head_dim: int
-    dtype: torch.dtype
-
-    @property
-    def token_bytes(self) -> int:
-        return self.layers * self.parts * self.heads * self.head_dim * self.dtype.itemsize
+class LayerCache(NamedTuple):
+    tensor: Tensor  # [parts, pages, page_size, heads, head_dim]; for a state, [rows, ...]
+    group: int = 0  # whose page table finds its pages
+    plan: int = 0  # layers of one shape and group share their planned attention
 
 
 @dataclass(frozen=True)
 class Step:
-    token_ids: Tensor  # [tokens] int32
-    slots: Tensor  # [tokens] int32: where each token's keys and values go
-    attention: AttentionBatch  # holds the positions too
-    kv: Tensor  # [layers, parts, pages, page_size, heads, head_dim]
+    token_ids: Tensor  # [tokens] int32, as are the next two
+    positions: Tensor
+    rows: Tensor  # each token's request
+    slots: Sequence[Tensor]  # by group, [tokens] int32: where each token's keys and values go
+    caches: Sequence[LayerCache]  # by layer
+    plans: Sequence[Attend]
     counts: tuple[int, ...]  # the tokens, padding included, that each shard of the pod brings to this pass
-    plans: Plans | None = None  # used in place of plans for `attention`, by a pass that is captured in pieces
+
+    def paged(self, layer: int) -> tuple[Tensor, Tensor, Attend]:
+        """The layer's cache, the slots of this step's tokens in it, and attention over it."""
+        tensor, group, plan = self.caches[layer]
+        return tensor, self.slots[group], self.plans[plan]

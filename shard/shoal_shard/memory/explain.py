@@ -34,7 +34,7 @@ def describe_rank(index: int, rank: RankPlan) -> list[str]:
 
 def describe_pool(plan: MemoryPlan) -> str:
     capacity = plan.capacity
-    requests = plan.pages / capacity.pages_for(capacity.context_length)
+    requests = plan.kv_tokens / capacity.page_size / capacity.pages_for(capacity.context_length)
     return (
         f"The KV pool holds {plan.kv_tokens:,} tokens: {requests:,.1f} requests at the full context of "
         f"{capacity.context_length:,}."

@@ -1,7 +1,7 @@
 """What one rank needs, read off its model on the meta device. The steps sized here are those of `engine/stages.py`."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -10,10 +10,11 @@ from shoal_kernels.interface import WorkLimits
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.capacity import Capacity, resolve_capacity
 from shoal_shard.config.settings import EngineSettings
+from shoal_shard.device.groups import choose_groups, token_bytes
 from shoal_shard.engine.backend import choose_dtype, require_flashinfer, select_kernels
-from shoal_shard.engine.pieces import static_buffers
 from shoal_shard.engine.scores import SCORED_AT_ONCE
 from shoal_shard.engine.tuning_table import UNTUNED, Tuning
+from shoal_shard.layers.cache import attention_shapes, paged
 from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.plan import Footprint
 from shoal_shard.models.draft import DraftCheckpoint
@@ -53,6 +54,9 @@ class RankSizer:
         self._config, self._parts, self._on_gpu = config, parts, on_gpu
         self._model = build_model(config, parts)
         self._models = [self._model, draft.build(parts, self._model)] if draft else [self._model]
+        self._paged = [layer for model in self._models for layer in paged(model.caches)]
+        self.windows = choose_groups(self._paged, parts.context_length)
+        self._kv_token_bytes = cache(partial(token_bytes, self._paged))
         self._samples = Samples(self._models)
         self._weight_bytes = [model.weight_bytes for model in self._models]
         self._pod_shards = parts.layout.pod.size // parts.layout.shard.size
@@ -62,7 +66,7 @@ class RankSizer:
 
     def footprint(self, capacity: Capacity) -> Footprint:
         rows, table_entries = capacity.running_requests, RowLayout(capacity).size
-        kv_token_bytes = sum(model.kv_shape.token_bytes for model in self._models)
+        kv_token_bytes = self._kv_token_bytes(capacity.windows)
         # With a cached prefix, one step can admit every row at full length: an index, in two widths, and a value.
         upload_bytes = 16 * table_entries
         activation_bytes = upload_bytes + max(
@@ -76,8 +80,11 @@ class RankSizer:
             slack_bytes += self._rounding_bytes + _OPEN_SEGMENTS_BYTES
         buffer_bytes = 4 * (table_entries + capacity.draws * (self._config.vocab_size + 5))
         if capacity.token_buckets:
-            sizes = self._model.attention_shapes[0], self._config.hidden_size, capacity.token_buckets[-1]
-            buffer_bytes += sum(each.nbytes for each in static_buffers(*sizes, self._parts.dtype, self._parts.device))
+            shape, tokens = self._paged[0].attention, capacity.token_buckets[-1]
+            latent = shape.latent
+            widths = latent.key_dim + latent.rotary_dim + latent.value_dim if latent else 2 * shape.head_dim
+            buffer_bytes += self._hidden_bytes(tokens) + 4 * (3 + len(capacity.windows)) * (tokens + 3)
+            buffer_bytes += tokens * shape.heads * widths * self._parts.dtype.itemsize
         if capacity.drafts:
             buffer_bytes += self._hidden_bytes(capacity.step_tokens + rows + 1) + _tree_bytes(capacity, rows)
         graph_bytes = self._graph_bytes(capacity) if self._on_gpu and capacity.buckets else 0
@@ -105,7 +112,9 @@ class RankSizer:
         stages = [self._hidden_bytes(tokens + draws) + self._model.logits_bytes(draws)]
         stages.append(self._layer_bytes(tokens, tokens * pod_shards))
         if drafts := capacity.drafts:
-            stages.append(rows * capacity.most_new_tokens * self._model.kv_shape.token_bytes * (drafts.topk > 1))
+            stages.append(
+                rows * capacity.most_new_tokens * token_bytes(paged(self._model.caches), (None,)) * (drafts.topk > 1)
+            )
             for model in self._models[1:]:
                 beam, most = rows * drafts.topk, max(tokens, rows * drafts.topk)
                 # The catch-up runs while the log-probabilities of every draw may be held.
@@ -128,7 +137,7 @@ class RankSizer:
         limits = WorkLimits(
             self._parts.dtype, capacity.row_length, max(tokens, draws), draws, draws, self._config.vocab_size
         )
-        shapes = {shape for model in self._models for shape in model.attention_shapes}
+        shapes = attention_shapes(self._paged)
         return sum(self._parts.kernels.workspace_bytes(shape, limits) for shape in shapes)
 
     def _graph_bytes(self, capacity: Capacity) -> int:
@@ -136,7 +145,7 @@ class RankSizer:
         rows = capacity.buckets[-1]
         tokens = rows * capacity.width
         pool_bytes = self._step_bytes(capacity, tokens, rows) + self._workspace_bytes(capacity, tokens, rows)
-        draft_passes = capacity.most_new_tokens * sum(model.kv_shape.layers for model in self._models[1:])
+        draft_passes = capacity.most_new_tokens * sum(len(model.caches) for model in self._models[1:])
         layers = self._config.layers + draft_passes
         if capacity.token_buckets:
             pool_bytes += self._layer_bytes(capacity.token_buckets[-1], capacity.token_buckets[-1] * self._pod_shards)

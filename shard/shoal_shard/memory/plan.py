@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
-from shoal_shard.config.capacity import Capacity, resolve_capacity
+from shoal_shard.config.capacity import Capacity, Windows, resolve_capacity
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.config.sizes import show_bytes
 from shoal_shard.errors import LaunchError
@@ -60,7 +60,7 @@ class RankPlan:
 @dataclass(frozen=True)
 class MemoryPlan:
     capacity: Capacity
-    pages: int
+    pages: int  # in every group of layers
     ranks: tuple[RankPlan, ...]
     refusal: str | None
     notes: tuple[str, ...]  # where the user gets less than they may expect
@@ -71,19 +71,25 @@ class MemoryPlan:
 
     @property
     def kv_tokens(self) -> int:
-        return self.pages * self.capacity.page_size
+        return self.capacity.tokens_held(self.pages)
 
 
 Measure = Callable[[Capacity], Sequence[Footprint]]
 
 
 def plan_launch(
-    settings: EngineSettings, max_context: int, measure: Measure, free: Sequence[FreeMemory], *, on_gpu: bool
+    settings: EngineSettings,
+    max_context: int,
+    measure: Measure,
+    free: Sequence[FreeMemory],
+    windows: Windows = (None,),
+    *,
+    on_gpu: bool,
 ) -> MemoryPlan:
     """Plans for the context that was asked for, or else for the longest of the model's that fits."""
 
     def plan(context_length: int) -> MemoryPlan:
-        capacity = resolve_capacity(settings, context_length, on_gpu=on_gpu)
+        capacity = replace(resolve_capacity(settings, context_length, on_gpu=on_gpu), windows=windows)
         return plan_memory(settings, capacity, measure(capacity), free, on_gpu=on_gpu)
 
     if (settings.context_length or 0) > max_context:
@@ -129,7 +135,8 @@ def plan_memory(
         max(budget - need.fixed_bytes, 0) // (need.kv_token_bytes * page)
         for need, budget in zip(needs, budgets, strict=True)
     )
-    pages = min(affordable_pages, _wanted_pages(settings, capacity, needs, on_gpu), _INT32_VALUES // page - 1)
+    addressable_pages = (_INT32_VALUES // page - 1) // len(capacity.windows)
+    pages = min(affordable_pages, _wanted_pages(settings, capacity, needs, on_gpu), addressable_pages)
     ranks = tuple(
         RankPlan(
             need,

@@ -52,7 +52,7 @@ class Planner:
             distinct = {sizer: sizer.footprint(capacity) for sizer in set(sizers)}
             return [distinct[sizer] for sizer in sizers]
 
-        return plan_launch(settings, self._config.max_context, measure, free, on_gpu=self._on_gpu)
+        return plan_launch(settings, self._config.max_context, measure, free, sizers[0].windows, on_gpu=self._on_gpu)
 
     def remedies(self, settings: EngineSettings, plan: MemoryPlan) -> list[Remedy]:
         return [] if plan.fits else find_remedies(settings, plan, self.plan, on_gpu=self._on_gpu)

@@ -45,7 +45,7 @@ def agree_on_plan(
     def measure(capacity: Capacity) -> list[Footprint]:
         return [Footprint(*numbers) for numbers in world.exchange(list(astuple(sizer.footprint(capacity))))]
 
-    plan = plan_launch(settings, config.max_context, measure, free, on_gpu=on_gpu)
+    plan = plan_launch(settings, config.max_context, measure, free, sizer.windows, on_gpu=on_gpu)
     if not plan.fits:
         planner = Planner(config, draft, on_gpu=on_gpu, tuning=tuning)
         raise LaunchError(describe_refusal(plan, planner.remedies(settings, plan)))

@@ -28,8 +28,7 @@ class CausalLM(Stored):
         self.embedding = TokenMatrix(parts, "model.embed_tokens", *sizes, "lm_head" if config.tied_head else None)
         self.decoder = Decoder(parts, layers, RMSNorm(parts, "model.norm", config.hidden_size, config.norm_eps))
         self.head = self.embedding if config.tied_head else TokenMatrix(parts, "lm_head", *sizes)
-        self.kv_shape = self.decoder.kv_shape
-        self.attention_shapes = self.decoder.attention_shapes
+        self.caches = self.decoder.caches
         self.multipliers = config.multipliers
         self.draft_names = tuple(f"model.layers.{config.layers + extra}." for extra in range(config.nextn_layers))
 

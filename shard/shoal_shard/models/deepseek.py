@@ -13,14 +13,16 @@ from shoal_shard.models.causal_lm import CausalLM
 def deepseek(config: ModelConfig, parts: Parts) -> CausalLM:
     rotary = Rotary(parts, config.rope, config.head_dim)
     layers = [
-        deepseek_layer(config, parts, f"model.layers.{index}", rotary, sparse=config.is_sparse(index))
+        deepseek_layer(config, parts, f"model.layers.{index}", index, rotary, sparse=config.is_sparse(index))
         for index in range(config.layers)
     ]
     return CausalLM(parts, config, layers)
 
 
-def deepseek_layer(config: ModelConfig, parts: Parts, name: str, rotary: Rotary, *, sparse: bool) -> DecoderLayer:
-    attention = LatentAttention(parts, config, f"{name}.self_attn", rotary)
+def deepseek_layer(
+    config: ModelConfig, parts: Parts, name: str, index: int, rotary: Rotary, *, sparse: bool
+) -> DecoderLayer:
+    attention = LatentAttention(parts, config, f"{name}.self_attn", index, rotary)
     mlp = (
         MixtureOfExperts(parts, config, name, ExpertNames())
         if sparse

@@ -40,6 +40,7 @@ def llama_like(
             parts,
             config,
             f"{name}.self_attn",
+            index,
             rotary,
             window=config.windows[index],
             qkv_bias=qkv_bias,

@@ -31,10 +31,9 @@ class NextN(Stored):
         inputs = spread(2 * size, group.size, parts.split_unit)[group.rank]
         merged = Projection(f"{name}.eh_proj", Share.whole(size))
         self.merge = Linear(parts, inputs, [merged], bias=False, usually_packed=False)
-        layer = deepseek_layer(config, parts, name, Rotary(parts, config.rope, config.head_dim), sparse=True)
+        layer = deepseek_layer(config, parts, name, 0, Rotary(parts, config.rope, config.head_dim), sparse=True)
         self.decoder = Decoder(parts, [layer], RMSNorm(parts, f"{name}.shared_head.norm", size, eps))
-        self.kv_shape = self.decoder.kv_shape
-        self.attention_shapes = self.decoder.attention_shapes
+        self.caches = self.decoder.caches
 
     def forward(self, step: Step, previous_hidden: Tensor) -> Tensor:
         """Row i joins token i + 1, which is `step.token_ids[i]`, with the final hidden state of token i.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, islice
 
 import numpy as np
 import torch
@@ -65,19 +66,19 @@ def list_replays(capacity: Capacity) -> Iterator[Replay]:
 
 
 def request_pages(capacity: Capacity, prompt_length: int, new_tokens: int) -> int:
-    return min(capacity.pages_for(prompt_length + new_tokens + capacity.overhang), capacity.request_pages)
+    return min(capacity.pages_for(prompt_length + new_tokens + capacity.overhang), capacity.row_pages)
 
 
 def request_steps(capacity: Capacity, prompt_lengths: Sequence[int], new_tokens: int = 1) -> tuple[Batch, Batch]:
     """A step that admits made-up requests to the first rows and pages, and the decode step after it."""
-    writes, pages = RowWrites(RowLayout(capacity)), 1
+    writes, pages = RowWrites(RowLayout(capacity)), count(1)
     sampling = TokenSampling(max_new_tokens=2, temperature=1, top_p=1, repetition_penalty=1, seed=1)
     for row, length in enumerate(prompt_lengths, start=1):
         prompt = [(row + 3 * position) % 7 for position in range(length)]
         request = Request.from_message(ShardRequest(prompt_ids=prompt, sampling=sampling), Outbox())
         needed = request_pages(capacity, length, new_tokens)
-        request.row, request.lease.pages = row, [*range(pages, pages + needed)]
-        pages += needed
+        request.row = row
+        request.lease.pages = [[*islice(pages, needed)] for _ in capacity.windows]
         writes.admit(request)
     rows, lengths = np.arange(1, len(prompt_lengths) + 1, dtype=np.int32), as_ints([*prompt_lengths])
     none = as_ints([])

@@ -14,6 +14,7 @@ from shoal_shard.config.capacity import Capacity
 from shoal_shard.device.table import RowTable
 from shoal_shard.errors import LaunchError
 from shoal_shard.host.stored import cache_folder
+from shoal_shard.layers.cache import paged
 from shoal_shard.layers.parts import Parts
 from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.nextn import NextN
@@ -56,8 +57,8 @@ def _compile_sampling(parts: Parts, capacity: Capacity, vocab_size: int) -> None
 
 
 def _compile_attention(models: Sequence[CausalLM | NextN], parts: Parts, capacity: Capacity) -> None:
-    for shape, kv in {shape: model.kv_shape for model in models for shape in model.attention_shapes}.items():
-        size = kv.parts, capacity.pages_for(_SCRATCH_TOKENS), capacity.page_size, kv.heads, kv.head_dim
+    for shape, kv in {kv.attention: kv for model in models for kv in paged(model.caches)}.items():
+        size = kv.token_shape[0], capacity.pages_for(_SCRATCH_TOKENS), capacity.page_size, *kv.token_shape[1:]
         try:
             parts.kernels.warm_up(shape, torch.zeros(size, dtype=kv.dtype, device=parts.device), parts.dtype)
         except FlashInferError as error:

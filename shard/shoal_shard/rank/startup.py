@@ -11,28 +11,24 @@ import torch
 
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.launch_pb2 import RankEvent
-from shoal_shard.checkpoint.config import ModelConfig, read_config
+from shoal_shard.checkpoint.config import read_config
 from shoal_shard.checkpoint.end_tokens import end_token_ids
 from shoal_shard.checkpoint.locate import text_files
 from shoal_shard.config.settings import EngineSettings
-from shoal_shard.device.table import RowTable
+from shoal_shard.engine.assembly import assemble
 from shoal_shard.engine.backend import choose_dtype
 from shoal_shard.engine.graphs import choose_capture
 from shoal_shard.engine.runner import Runner
-from shoal_shard.engine.stages import Stages, empty_pool
 from shoal_shard.engine.tuning_table import Tuning
 from shoal_shard.engine.warmup import warm_up
 from shoal_shard.errors import LaunchError
 from shoal_shard.host.background import in_thread
 from shoal_shard.host.link import RankLink
-from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.cache import State
 from shoal_shard.memory.footprint import meta_parts
 from shoal_shard.memory.peak import PeakMeter
-from shoal_shard.memory.plan import MemoryPlan
 from shoal_shard.memory.ranks import agree_on_plan
-from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.draft import DraftCheckpoint, find_draft
-from shoal_shard.models.nextn import NextN
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.world import World, choose_device
 from shoal_shard.preflight.findings import enforce
@@ -54,11 +50,7 @@ from shoal_shard.rank.trace import StepTrace, order_trace
 from shoal_shard.scheduler.grammar import Grammars
 from shoal_shard.scheduler.inbox import Inbox
 from shoal_shard.scheduler.pages import PagePool
-from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.scheduler.scheduler import Scheduler
-from shoal_shard.speculation.drafter import Drafter
-from shoal_shard.speculation.lookup import LookupDrafter
-from shoal_shard.speculation.model import ModelDrafter
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +159,10 @@ class Engine:
         await_writer(compiling, flashinfer_folder(), reporter)
         self.proof.check_new_forms(reporter.tick)
         torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
-        stages = _assemble(target, draft_model, config, parts, plan)
+        stages = assemble(target, draft_model, config, parts, capacity, plan.pages)
+        # A prefix's pages are of no use without the state that went with them.
+        stateful = any(isinstance(spec, State) for spec in target.caches)
+        self._prefix_caching = not (settings.disable_radix_cache or stateful)
         self.runner = Runner(stages, capacity, world.rank // settings.shard_ranks, settings.pod_shards)
         capture = choose_capture(device, record_on_cpu=settings.record_cpu_graphs)
         self.slowest_step_s = warm_up(self.runner, parts.kernels.warm_up_token_counts, capture, reporter.tick)
@@ -180,10 +175,7 @@ class Engine:
 
     def leader(self, exchange: Exchange, trace: StepTrace | None = None) -> Leader:
         settings, capacity = self._settings, self.plan.capacity
-        lookahead = capacity.drafts.lookahead if capacity.drafts else 0
-        pool = PagePool(
-            self.plan.pages, capacity.page_size, caching=not settings.disable_radix_cache, lookahead=lookahead
-        )
+        pool = PagePool(capacity, self.plan.pages, caching=self._prefix_caching)
         rows = settings.shard_requests(self.runner.shard) or capacity.running_requests
         scheduler = Scheduler(capacity, pool, rows)
         grammars = Grammars(text_files(self._folder).get("tokenizer.json"), self.info)
@@ -212,19 +204,3 @@ def _fetch(settings: EngineSettings, folder: Path, draft: DraftCheckpoint | None
     if draft is None:
         return [target]
     return [target, fetch_weights(draft.model_path, None, draft.folder, reporter) if draft.folder else target]
-
-
-def _assemble(
-    target: CausalLM, draft: CausalLM | NextN | None, config: ModelConfig, parts: Parts, plan: MemoryPlan
-) -> Stages:
-    """Allocates the pools and the static buffers."""
-    capacity = plan.capacity
-    table = RowTable(RowLayout(capacity), parts.device)
-    drafter: Drafter | None = None
-    if capacity.drafts and draft:
-        draft_kv = empty_pool(draft.kv_shape, plan.pages, capacity.page_size, parts.device)
-        drafter = ModelDrafter(draft, config, parts, capacity.drafts, table, draft_kv)
-    elif capacity.drafts:
-        drafter = LookupDrafter(parts.kernels, capacity.drafts, table)
-    kv = empty_pool(target.kv_shape, plan.pages, capacity.page_size, parts.device)
-    return Stages(target, config, parts, capacity, table, kv, drafter)

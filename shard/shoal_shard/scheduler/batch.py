@@ -54,7 +54,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Trees:
-    """The drafts of a batch's decodes, as `device/tree.py` describes them. Empty without speculation."""
+    """The drafts of a batch's decodes, as `speculation/tree.py` describes them. Empty without speculation."""
 
     paths: list[list[list[int]]]
     tokens: list[list[int]]

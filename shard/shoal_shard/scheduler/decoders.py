@@ -11,22 +11,23 @@ class Decoders:
         self.requests = np.full(rows + 1, None, object)
         self.computed = np.zeros(rows + 1, np.int32)  # Takes over from `Request.computed`.
         self.slots = np.zeros(rows + 1, np.int32)  # in the request's pages
-        self._particular: set[int] = set()  # the rows with a grammar or logprobs
+        self._with_extras: set[int] = set()  # the rows with a grammar or logprobs
         self._most_computed = np.zeros(rows + 1, np.int32)
         self._rows = np.empty(0, np.int32)  # oldest first
 
-    def add(self, request: Request, slots: int) -> None:
+    def add(self, request: Request) -> None:
+        """It counts as having no room, so that its first step also gives back what its last chunk left behind."""
         row, request.decoding = request.row, True
         self._rows = np.concatenate([self._rows, [row]], dtype=np.int32)
-        self.requests[row], self.computed[row], self.slots[row] = request, request.computed, slots
+        self.requests[row], self.computed[row], self.slots[row] = request, request.computed, 0
         if request.constraint or request.logprobs:
-            self._particular.add(row)
+            self._with_extras.add(row)
         self._most_computed[row] = request.max_length - 1  # The last token is drawn, and never computed.
 
     def remove(self, request: Request) -> None:
         self._rows = self._rows[self._rows != request.row]
         self.requests[request.row] = None
-        self._particular.discard(request.row)
+        self._with_extras.discard(request.row)
         request.computed, request.decoding = self.computed.item(request.row), False
 
     def due(self) -> Ints:
@@ -34,8 +35,8 @@ class Decoders:
         due: Ints = self._rows[(self.computed < self._most_computed).take(self._rows)]
         return due
 
-    def particular(self, rows: Ints) -> list[int]:
+    def with_extras(self, rows: Ints) -> list[int]:
         """Where those with a grammar or logprobs are among `rows`."""
-        if not self._particular:
+        if not self._with_extras:
             return []
-        return [index for index, row in enumerate(rows.tolist()) if row in self._particular]
+        return [index for index, row in enumerate(rows.tolist()) if row in self._with_extras]

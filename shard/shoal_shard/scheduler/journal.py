@@ -28,7 +28,8 @@ class CacheWatch:
 class CacheJournal:
     """A block counts as cached while the page that it ends in is, because the pool evicts later pages first.
 
-    Where pages are longer than blocks, a router may so expect up to a page more than the pool can supply.
+    A router may so expect more than the pool can supply: up to a page where pages are longer than blocks, and a prefix
+    whose last window has been evicted.
     """
 
     def __init__(self, page_size: int) -> None:

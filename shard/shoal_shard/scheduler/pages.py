@@ -1,85 +1,100 @@
 """Who holds each page of the KV pool, and the radix tree that finds pages by the tokens in them.
 
+Layers come in groups, and a request has a page in each group for the same tokens. A group with a window lets go of the
+pages behind it. Those stay cached like any others, until their room is needed.
+
 Pages change hands as soon as a step is scheduled, not when it has run. That is safe because the device runs steps in
 order, and within a step every key is written before any is read.
 """
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from shoal_shard.config.capacity import Capacity
 from shoal_shard.scheduler.journal import CacheJournal
 
 # A page's tokens. A first page's begin with the salt, if there is one, and all later pages are found through it.
 _Key = tuple[int | str, ...]
+_NONE = 0  # Page 0 is the padding's, and is never leased or cached.
 
 
 @dataclass(eq=False, slots=True)
 class _Node:
-    """One full page, which follows the pages of its ancestors."""
+    """A page's worth of tokens, which follow those of its ancestors. It lasts while it has pages, children or users."""
 
-    page: int
     key: _Key
-    siblings: dict[_Key, "_Node"]
+    parent: "_Node | None"
+    pages: list[int]  # by group
     children: dict[_Key, "_Node"]
     users: int
 
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """A request's pages, in order. `nodes[i]` is the cache's entry for the contents of `pages[i]`."""
+    """`pages[group][i]` holds the tokens of `nodes[i]`, as far as the cache knows of them."""
 
-    pages: list[int] = field(default_factory=list)
+    pages: list[list[int]] = field(default_factory=list)
     nodes: list[_Node] = field(default_factory=list)
     salt: str = ""
 
 
 class PagePool:
-    def __init__(self, pages: int, page_size: int, *, caching: bool, lookahead: int = 0) -> None:
-        """A page's contents depend on its own tokens, those before them, and `lookahead` more."""
-        self._lookahead = lookahead
+    """Its counts are of pages in every group, so that each stands for `page_size` tokens in all layers."""
+
+    def __init__(self, capacity: Capacity, pages: int, *, caching: bool) -> None:
         self.total_pages = pages
-        self.page_size = page_size
+        self.page_size = capacity.page_size
+        self.journal = CacheJournal(capacity.page_size)
+        self._capacity = capacity
+        self._windows = [(group, window) for group, window in enumerate(capacity.windows) if window]
+        self._groups = len(capacity.windows)
+        # A page's contents depend on its own tokens, those before them, and this many more.
+        self._lookahead = capacity.drafts.lookahead if capacity.drafts else 0
         self._caching = caching
-        self._free = list(range(pages, 0, -1))  # Page 0 is the padding's.
-        self._roots: dict[_Key, _Node] = {}
-        # Nodes without users, least recently used first. Whoever uses a node uses its ancestors and lets go of them
-        # last, so the first entry is always a leaf.
-        self._unused: OrderedDict[_Node, None] = OrderedDict()
-        self.journal = CacheJournal(page_size)
+        self._free = list(range(pages * self._groups, 0, -1))
+        self._users = [0] * (len(self._free) + 1)  # by page
+        self._root = _Node((), None, [], {}, users=1)
+        # Cached pages without users, least recently used first. A request lets go of its last pages first.
+        self._unused: OrderedDict[int, _Node] = OrderedDict()
 
     @property
     def free_pages(self) -> int:
-        return len(self._free)
+        return len(self._free) // self._groups
 
     @property
     def cached_pages(self) -> int:
-        return len(self._unused)
+        return (len(self._free) + len(self._unused)) // self._groups - self.free_pages
 
-    def lease(
-        self, tokens: list[int], reusable_tokens: int, pages: int, spare_pages: int, salt: str = ""
-    ) -> Lease | None:
-        """Takes `pages` pages, starting with the longest cached prefix, if that leaves `spare_pages` for others."""
-        nodes: list[_Node] = []
-        children, reusable_pages = self._roots, reusable_tokens // self.page_size
-        while len(nodes) < reusable_pages and (node := children.get(self._key(tokens, len(nodes), salt))):
-            nodes.append(node)
-            children = node.children
-        shared = sum(node.users > 0 for node in nodes)
-        if pages - shared + spare_pages > self.free_pages + self.cached_pages:
+    def lease(self, tokens: list[int], reusable_tokens: int, spare_pages: int, salt: str = "") -> Lease | None:
+        """Takes the longest cached prefix, if there is room for the rest of `tokens` and `spare_pages` more."""
+        nodes = self._match(tokens, reusable_tokens // self.page_size, salt)
+        capacity, needed, held = self._capacity, spare_pages * self._groups, []
+        for group, window in enumerate(capacity.windows):
+            first = self._first_seen(window, len(nodes) * self.page_size)
+            held.append([_NONE] * first + [node.pages[group] for node in nodes[first:]])
+            needed += min(capacity.pages_for(len(tokens)) - first, capacity.group_pages(window))
+        hits = [page for pages in held for page in pages if page]
+        if needed - sum(self._users[page] > 0 for page in hits) > len(self._free) + len(self._unused):
             return None
+        for page in hits:
+            self._unused.pop(page, None)
+            self._users[page] += 1
         for node in nodes:
-            self._use(node)
-        lease = Lease([node.page for node in nodes], nodes, salt)
-        self.grow(lease, pages)
-        return lease
+            node.users += 1
+        return Lease(held, nodes, salt)
 
-    def grow(self, lease: Lease, pages: int) -> bool:
-        """Brings the lease up to `pages` pages, or changes nothing."""
-        held, free = lease.pages, self._free
-        if pages - len(held) > len(free) + len(self._unused):
+    def advance(self, lease: Lease, computed: int, pages: int) -> bool:
+        """Lets go of what no token from `computed` on can see. Then grows to `pages` pages, if there is room."""
+        for group, window in self._windows:
+            self._let_go(lease, group, self._first_seen(window, computed))
+        free, missing = self._free, pages - len(lease.pages[0])
+        if missing * self._groups > len(free) + len(self._unused):
             return False
-        while len(held) < pages:
-            held.append(free.pop() if free else self._evict())
+        for held in lease.pages:
+            while len(held) < pages:
+                held.append(page := free.pop() if free else self._evict())
+                self._users[page] = 1
         return True
 
     def publish(self, lease: Lease, tokens: list[int], computed: int) -> None:
@@ -88,38 +103,80 @@ class PagePool:
             return
         nodes = lease.nodes
         for index in range(len(nodes), min(computed, len(tokens) - self._lookahead) // self.page_size):
-            siblings, key = nodes[-1].children if nodes else self._roots, self._key(tokens, index, lease.salt)
-            own = _Node(lease.pages[index], key, siblings, {}, 1)
-            node = siblings.setdefault(key, own)  # A tuple's hash is not cached, so the key is looked up only once.
+            parent, key = nodes[-1] if nodes else self._root, self._key(tokens, index, lease.salt)
+            own = _Node(key, parent, [held[index] for held in lease.pages], {}, 1)
+            node = parent.children.setdefault(key, own)  # A tuple's hash is not cached, so it is looked up only once.
             if node is own:
                 self.journal.add(node, nodes, tokens, lease.salt)
             else:
-                if not node.users:
-                    # Keep one copy of the two, or a request that fills the pool by itself could not finish.
-                    self._free.append(node.page)
-                    node.page = own.page
-                self._use(node)
+                node.users += 1
+                for group, page in enumerate(own.pages):
+                    if page and not self._users[node.pages[group]]:  # Of two copies, the one in use is kept.
+                        if self._unused.pop(node.pages[group], None):
+                            self._free.append(node.pages[group])
+                        node.pages[group] = page
             nodes.append(node)
 
     def release(self, lease: Lease) -> None:
-        self._free.extend(lease.pages[len(lease.nodes) :])
-        for node, page in zip(reversed(lease.nodes), reversed(lease.pages[: len(lease.nodes)]), strict=True):
-            if page != node.page:
-                self._free.append(page)
+        for index in reversed(range(len(lease.pages[0]))):
+            for group, held in enumerate(lease.pages):
+                if held[index]:
+                    self._drop(lease, group, index)
+        for node in lease.nodes:
             node.users -= 1
-            if not node.users:
-                self._unused[node] = None
+        if lease.nodes:
+            self._prune(lease.nodes[-1])
+
+    def _match(self, tokens: list[int], most_pages: int, salt: str) -> list[_Node]:
+        """The longest prefix of which every group has the pages that the next token sees."""
+        nodes: list[_Node] = []
+        parent, valid, valid_from = self._root, 0, 0.0
+        while len(nodes) < most_pages and (node := parent.children.get(self._key(tokens, len(nodes), salt))):
+            nodes.append(parent := node)
+            end = len(nodes) * self.page_size
+            if _NONE in node.pages:
+                lacking = (window for window, page in zip(self._capacity.windows, node.pages, strict=True) if not page)
+                valid_from = max(valid_from, *(end + (window or math.inf) - 1 for window in lacking))
+            if end >= valid_from:
+                valid = len(nodes)
+        return nodes[:valid]
+
+    def _first_seen(self, window: int | None, position: int) -> int:
+        """The first page that a token there attends to."""
+        return max(position - window + 1, 0) // self.page_size if window else 0
+
+    def _let_go(self, lease: Lease, group: int, stop: int) -> None:
+        held, start = lease.pages[group], stop
+        while start and held[start - 1]:
+            start -= 1
+        for index in range(start, stop):
+            self._drop(lease, group, index)
+
+    def _drop(self, lease: Lease, group: int, index: int) -> None:
+        page, lease.pages[group][index] = lease.pages[group][index], _NONE
+        self._users[page] -= 1
+        if self._users[page]:
+            return
+        node = lease.nodes[index] if index < len(lease.nodes) else None
+        if node and node.pages[group] in (page, _NONE):
+            node.pages[group], self._unused[page] = page, node
+            return
+        self._free.append(page)
+        if node and node.pages[group] in self._unused:  # The other copy must outlast the pages that follow it.
+            self._unused.move_to_end(node.pages[group])
 
     def _key(self, tokens: list[int], index: int, salt: str) -> _Key:
         own = tokens[index * self.page_size : (index + 1) * self.page_size + self._lookahead]
         return (salt, *own) if salt and not index else tuple(own)
 
-    def _use(self, node: _Node) -> None:
-        self._unused.pop(node, None)
-        node.users += 1
-
     def _evict(self) -> int:
-        node, _ = self._unused.popitem(last=False)
-        del node.siblings[node.key]
-        self.journal.evict(node)
-        return node.page
+        page, node = self._unused.popitem(last=False)
+        node.pages[node.pages.index(page)] = _NONE
+        self._prune(node)
+        return page
+
+    def _prune(self, node: _Node) -> None:
+        while node.parent and not (node.users or node.children or any(node.pages)):
+            del node.parent.children[node.key]
+            self.journal.evict(node)
+            node = node.parent

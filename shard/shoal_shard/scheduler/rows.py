@@ -31,7 +31,8 @@ class RowLayout:
     """Each field is a block of [rows, width] in the array."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.rows = capacity.running_requests + 1
+        self.rows, self.page_size = capacity.running_requests + 1, capacity.page_size
+        self.page_tables = [f"page_table_{group}" for group in range(len(capacity.windows))]
         self.widths = {
             "seeds": 2,  # First, so that it is aligned for int64.
             **dict.fromkeys(("computed", "admitted_lengths", "prompt_lengths", "min_lengths", "top_k"), 1),
@@ -39,7 +40,7 @@ class RowLayout:
             "stop_ids": MAX_STOP_TOKEN_IDS,
             "bias_ids": MAX_LOGIT_BIASES,
             "bias_values": MAX_LOGIT_BIASES,
-            "page_table": capacity.request_pages,
+            **dict.fromkeys(self.page_tables, capacity.row_pages),
             "tokens": capacity.row_length + 1,  # A prompt that fills the context still has a token drawn.
         }
         self.starts: dict[str, int] = {}
@@ -79,14 +80,15 @@ class RowWrites:
         self._fill("stop_ids", row, _padded(sorted(request.stop_ids), MAX_STOP_TOKEN_IDS))
         self._fill("bias_ids", row, _padded([token for token, _ in biases], MAX_LOGIT_BIASES))
         self._fill("bias_values", row, np.array([bias for _, bias in biases], np.float32).view(np.int32))
-        self._fill("page_table", row, np.array(request.lease.pages, np.int32))
+        self.add_pages(row, request.lease.pages, had=0)
         self._fill("tokens", row, np.array(request.tokens, np.int32))
 
-    def add_pages(self, row: int, pages: list[int], had: int) -> None:
-        start = self._start("page_table", row)
-        for column in range(had, len(pages)):
-            self._single_indices.append(start + column)
-            self._single_values.append(pages[column])
+    def add_pages(self, row: int, groups: list[list[int]], had: int) -> None:
+        """Entries behind a window are left as they are. Attention masks whatever those pages come to hold."""
+        for name, pages in zip(self._layout.page_tables, groups, strict=False):
+            start = self._start(name, row)
+            self._single_indices += range(start + had, start + len(pages))
+            self._single_values += pages[had:]
 
     def pairs(self) -> tuple[Ints, Ints]:
         indices, values = as_ints(self._single_indices), as_ints(self._single_values)

@@ -39,8 +39,8 @@ class Scheduled:
         return states
 
 
-class Filling:
-    """A step while it is being filled with chunks. Its decodes come all at once, when it is sealed."""
+class BatchBuilder:
+    """A step while it is being filled with chunks. Its decodes come all at once, when it is built."""
 
     def __init__(self, capacity: Capacity, layout: RowLayout) -> None:
         self.writes = RowWrites(layout)
@@ -63,27 +63,27 @@ class Filling:
         self._chunk_lengths.append(end - request.computed)
         self.budget -= end - request.computed
 
-    def seal(self, decoders: Decoders, rows: Ints, kv_lengths: Ints) -> Scheduled:
+    def build(self, decoders: Decoders, rows: Ints, kv_lengths: Ints) -> Scheduled:
         decodes, width = len(rows), self._capacity.width
         drawing: list[Request] = decoders.requests.take(rows).tolist()
-        particular = decoders.particular(rows)
+        with_extras = decoders.with_extras(rows)
         if self._chunked:
             drawing += [request for request in self._chunked if request.decoding]
-            particular += range(decodes, len(drawing))
+            with_extras += range(decodes, len(drawing))
             rows = np.concatenate([rows, [request.row for request in self._chunked]], dtype=np.int32)
             kv_lengths = np.concatenate([kv_lengths, self._chunk_ends], dtype=np.int32)
 
         def draws(indices: list[int]) -> Ints:
             return as_ints([draw for index in indices for draw in _draws_of(index, decodes, width)])
 
-        constrained = [index for index in particular if drawing[index].constraint]
+        constrained = [index for index in with_extras if drawing[index].constraint]
         batch = Batch(
             *self.writes.pairs(),
             rows=rows,
             kv_lengths=kv_lengths,
             chunk_lengths=as_ints(self._chunk_lengths),
             masked_draws=draws(constrained),
-            scored_draws=draws([index for index in particular if drawing[index].logprobs]),
+            scored_draws=draws([index for index in with_extras if drawing[index].logprobs]),
             scored_tokens=as_ints(self._scored_tokens),
         )
         return Scheduled(batch, drawing, constrained, self._scored, decodes, width)

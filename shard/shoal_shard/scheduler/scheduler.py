@@ -19,7 +19,7 @@ from shoal_shard.scheduler.delivery import Scores, deliver_one_each, deliver_run
 from shoal_shard.scheduler.pages import Lease, PagePool
 from shoal_shard.scheduler.request import Request
 from shoal_shard.scheduler.rows import Ints, RowLayout
-from shoal_shard.scheduler.scheduled import Filling, Scheduled
+from shoal_shard.scheduler.scheduled import BatchBuilder, Scheduled
 
 
 class Scheduler:
@@ -49,7 +49,7 @@ class Scheduler:
 
     def schedule(self) -> Scheduled:
         """The batch is empty if there is nothing to run."""
-        step, preemptions = Filling(self._capacity, self._layout), self.preemptions
+        step, preemptions = BatchBuilder(self._capacity, self._layout), self.preemptions
         rows, kv_lengths = self._advance_decoders(step)
         youngest = next(reversed(self.running), None)
         if youngest and not youngest.decoding:  # No other can be part of the way through its prompt.
@@ -57,7 +57,7 @@ class Scheduler:
         # A request that has just been preempted may have a token in flight, which it must have before it returns.
         while step.budget and self.preemptions == preemptions and (admitted := self._admit(step)):
             self._add_chunk(step, admitted)
-        scheduled = step.seal(self._decoders, rows, kv_lengths)
+        scheduled = step.build(self._decoders, rows, kv_lengths)
         self._in_flight += bool(scheduled.drawing)
         return scheduled
 
@@ -73,7 +73,7 @@ class Scheduler:
             self.remove(request)
         return finished
 
-    def _advance_decoders(self, step: Filling) -> tuple[Ints, Ints]:
+    def _advance_decoders(self, step: BatchBuilder) -> tuple[Ints, Ints]:
         """The rows that decode in this step, and their KV lengths after it."""
         decoders, capacity, preemptions = self._decoders, self._capacity, self.preemptions
         rows = decoders.due()
@@ -109,15 +109,14 @@ class Scheduler:
                 finished.append(request)
         return finished
 
-    def _admit(self, step: Filling) -> Request | None:
+    def _admit(self, step: BatchBuilder) -> Request | None:
         request = next(iter(self.queue), None)
         if request is None or not self._free_rows:
             return None
         # The last token is always computed, for its logits; so is every token that has yet to be scored.
         reusable = request.unscored.start if request.unscored else len(request.tokens) - 1
         # A spare page for each running request keeps a newcomer from being preempted straight away.
-        pages = self._capacity.pages_for(len(request.tokens))
-        lease = self.pool.lease(request.tokens, reusable, pages, spare_pages=len(self.running), salt=request.cache_salt)
+        lease = self.pool.lease(request.tokens, reusable, spare_pages=len(self.running), salt=request.cache_salt)
         if lease is None:
             return None
         del self.queue[request]
@@ -131,28 +130,31 @@ class Scheduler:
             request.outbox.message.starts.add(id=request.id, cached_tokens=cached_tokens)
         return request
 
-    def _add_chunk(self, step: Filling, request: Request) -> None:
+    def _add_chunk(self, step: BatchBuilder, request: Request) -> None:
         end = min(len(request.tokens), request.computed + step.budget)
+        if not self._grow(step, request, request.computed, end):
+            return
         step.add_chunk(request, end)
         request.computed = end
         if end == len(request.tokens):
-            self._decoders.add(request, len(request.lease.pages) * self._capacity.page_size)
+            self._decoders.add(request)
         self.pool.publish(request.lease, request.tokens, end)
 
-    def _grow(self, step: Filling, request: Request, computed: int, kv_length: int) -> None:
-        """Gives a decoding request room for its next step, unless it has to be preempted itself."""
-        lease, had, pages = request.lease, len(request.lease.pages), self._capacity.pages_for(kv_length)
+    def _grow(self, step: BatchBuilder, request: Request, computed: int, kv_length: int) -> bool:
+        """Gives a request room for its next step, unless it has to be preempted itself."""
+        lease, had, pages = request.lease, len(request.lease.pages[0]), self._capacity.pages_for(kv_length)
         self.pool.publish(lease, request.tokens, computed)
-        while not self.pool.grow(lease, pages):
+        while not self.pool.advance(lease, computed, pages):
             youngest = next(reversed(self.running))
             self._release(youngest)
             self.queue[youngest] = None
             self.queue.move_to_end(youngest, last=False)
             self.preemptions += 1
             if youngest is request:
-                return
+                return False
         step.writes.add_pages(request.row, lease.pages, had)
         self._decoders.slots[request.row] = pages * self._capacity.page_size
+        return True
 
     def _release(self, request: Request) -> None:
         if request.decoding:

@@ -1,4 +1,4 @@
-"""What the runner asks of a drafter. Both calls only enqueue device work, so both can be captured."""
+"""What speculative decoding asks of a drafter. Both calls only enqueue device work, so both can be captured."""
 
 from typing import Protocol
 

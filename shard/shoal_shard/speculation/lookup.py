@@ -7,7 +7,7 @@ from shoal_kernels.interface import Kernels
 from shoal_shard.config.drafts import DraftShape
 from shoal_shard.device.builder import StepInputs
 from shoal_shard.device.table import RowTable
-from shoal_shard.device.tree import depths_of, fixed_paths
+from shoal_shard.speculation.tree import depths_of, fixed_paths
 
 
 class LookupDrafter:

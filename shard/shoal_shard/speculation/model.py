@@ -1,4 +1,4 @@
-"""NEXTN and STANDALONE: a small model drafts level by level, in a KV pool of its own that uses the target's pages.
+"""NEXTN and STANDALONE: a small model drafts level by level, with its KV in the target's pages.
 
 Drafts are drawn with the request's own settings and the noise of their position. So where draft and target have
 nearly the same distribution they draw the same token, at any temperature.
@@ -14,12 +14,13 @@ from shoal_kernels.interface import Draws, Tree
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.drafts import DraftShape
 from shoal_shard.device.builder import Placement, StepInputs, build_step, decode_inputs, place_tokens
+from shoal_shard.device.cache import KVCache
 from shoal_shard.device.table import RowTable
-from shoal_shard.device.tree import along, prune
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.step import Step
 from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.nextn import NextN
+from shoal_shard.speculation.tree import along, prune
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,13 @@ class _Beam:
 
 class ModelDrafter:
     def __init__(
-        self, model: CausalLM | NextN, config: ModelConfig, parts: Parts, shape: DraftShape, table: RowTable, kv: Tensor
+        self,
+        model: CausalLM | NextN,
+        config: ModelConfig,
+        parts: Parts,
+        shape: DraftShape,
+        table: RowTable,
+        kv: KVCache,
     ) -> None:
         self._model = model
         self._kernels = parts.kernels
@@ -44,7 +51,7 @@ class ModelDrafter:
         # target has drawn it, and its output there is kept by row until the next step.
         self._at_roots = None
         if isinstance(model, NextN):
-            self._at_roots = torch.zeros(len(table.tokens), config.hidden_size, dtype=parts.dtype, device=kv.device)
+            self._at_roots = torch.zeros(len(table.tokens), config.hidden_size, dtype=parts.dtype, device=parts.device)
 
     def absorb(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:
         placement = place_tokens(inputs, self._table)

@@ -26,6 +26,7 @@ from shoal_shard.engine.tuning_table import (
     write_table,
 )
 from shoal_shard.errors import LaunchError
+from shoal_shard.layers.cache import attention_shapes
 from shoal_shard.layers.loader import load_dummy
 from shoal_shard.memory.footprint import TELLING_LAYERS, meta_parts
 from shoal_shard.models.draft import find_draft
@@ -103,7 +104,7 @@ class Tuner:
 
     def tune_flashinfer(self, deadline: Deadline) -> None:
         settings, config, parts = self._settings, self._config, self._parts
-        shapes = build_model(config, self._meta).attention_shapes
+        shapes = attention_shapes(build_model(config, self._meta).caches)
         if found := next(filter(None, (unsupported_reason(shape, parts.kv_dtype) for shape in shapes)), None):
             return self._row("flashinfer", "skipped", f"it cannot serve {found}")
         if settings.attention_backend or "attention" in settings.plain_ops:

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from shoal_kernels.plain import PlainKernels
 from shoal_shard.checkpoint.locate import locate
+from shoal_shard.layers.cache import attention_shapes
 from shoal_shard.layers.loader import load_dummy
 from tests.support.checkpoints import ABSENT, write_config
 from tests.support.forward import (
@@ -16,9 +17,12 @@ from tests.support.forward import (
     chunked_logits,
     empty_kv,
     greedy,
+    kv_token_bytes,
     load,
     make_step,
     on_ranks,
+    plan_step,
+    step_tensors,
 )
 from tests.support.models import FAMILIES, reference_greedy, reference_logits, save_small_model
 
@@ -123,7 +127,7 @@ def test_experts_saved_as_transformers_holds_them_give_the_same_logits(folders, 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
 def test_an_fp8_cache_takes_a_byte_a_value_and_changes_the_logits_a_little(folders, family):
     model, reference = load(folders[family], kv_cache_dtype="fp8"), reference_logits(folders[family], TOKENS)
-    assert 4 * model.kv_shape.token_bytes == load(folders[family]).kv_shape.token_bytes
+    assert 4 * kv_token_bytes(model) == kv_token_bytes(load(folders[family]))
     assert 0.001 < (chunked_logits(model) - reference).abs().median() / reference.std() < 0.15
 
 
@@ -183,14 +187,14 @@ def test_a_recorded_decode_step_follows_its_inputs(folders, name):
     folder = folders[name]
     model = load(folder)
     kv = empty_kv(model)
-    step = make_step([0], 0, kv)
-    replay = make_fx(lambda: model.logits(model(step)))()
+    token_ids, slots, batch = step_tensors([0], 0)
+    replay = make_fx(lambda: model.logits(model(plan_step(token_ids, slots, batch, kv))))()
     model(make_step(TOKENS[:-1], 0, kv))
-    last = make_step(TOKENS[-1:], len(TOKENS) - 1, kv)
-    step.token_ids.copy_(last.token_ids)
-    step.slots.copy_(last.slots)
-    step.attention.positions.copy_(last.attention.positions)
-    step.attention.kv_lengths.copy_(last.attention.kv_lengths)
+    last_ids, last_slots, last = step_tensors(TOKENS[-1:], len(TOKENS) - 1)
+    token_ids.copy_(last_ids)
+    slots.copy_(last_slots)
+    batch.positions.copy_(last.positions)
+    batch.kv_lengths.copy_(last.kv_lengths)
     assert_matches_reference(replay(), reference_logits(folder, TOKENS)[-1:])
 
 
@@ -206,7 +210,7 @@ def test_attention_is_planned_once_for_each_distinct_shape(folders, tmp_path):
     model = build(write_config(tmp_path, base, num_hidden_layers=5, layer_types=ABSENT), kernels=Counting())
     load_dummy(model)
     model(make_step(TOKENS, 0, empty_kv(model)))
-    assert planned == [shape.window for shape in model.attention_shapes] == [None, 20]
+    assert planned == [shape.window for shape in attention_shapes(model.caches)] == [None, 20]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

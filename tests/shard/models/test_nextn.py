@@ -6,6 +6,7 @@ import torch
 
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.errors import LaunchError
+from shoal_shard.layers.cache import attention_shapes
 from shoal_shard.models.nextn import build_nextn
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engine import random_prompt
@@ -15,6 +16,7 @@ from tests.support.forward import (
     build,
     empty_kv,
     fill,
+    kv_token_bytes,
     load,
     make_parts,
     make_step,
@@ -76,8 +78,8 @@ def test_the_published_layer_counts_only_its_own_weights(name):
     attention = hidden * (1536 + 576) + 1536 * 128 * 192 + 512 * 128 * 256 + 128 * 128 * hidden
     parameters = attention + 257 * 3 * hidden * 2048 + 256 * hidden + 2 * hidden * hidden
     assert draft.weight_bytes == pytest.approx(2 * parameters, rel=1e-4)
-    assert draft.kv_shape.token_bytes == 70_272 // 61
-    assert draft.attention_shapes == target.attention_shapes
+    assert kv_token_bytes(draft) == 70_272 // 61
+    assert attention_shapes(draft.caches) == attention_shapes(target.caches)
 
 
 def test_a_layer_that_cannot_draft_for_the_target_is_refused(folders, tmp_path):

@@ -14,14 +14,14 @@ from shoal_shard.layers.loader import load_dummy
 from shoal_shard.models.registry import BUILDERS
 from shoal_shard.parallel.group import Group, Layout
 from tests.support.checkpoints import ABSENT, CONFIGS, write_config
-from tests.support.forward import TOKENS, build, empty_kv, make_step, rank_layout
+from tests.support.forward import TOKENS, build, empty_kv, kv_token_bytes, make_step, rank_layout
 from tests.support.quantized import fp8, gptq
 
 ROPE_TABLE_BYTES = 128 * 128 * 4
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters", "kv_token_bytes"),
+    ("name", "parameters", "token_bytes"),
     [
         ("qwen3-0.6b", 596_049_920, 114_688),
         ("qwen3-8b", 8_190_735_360, 147_456),
@@ -31,27 +31,27 @@ ROPE_TABLE_BYTES = 128 * 128 * 4
         ("qwen3-30b-a3b", 30_532_122_624, 98_304),
     ],
 )
-def test_published_models_have_their_published_sizes(tmp_path, name, parameters, kv_token_bytes):
+def test_published_models_have_their_published_sizes(tmp_path, name, parameters, token_bytes):
     folder = write_config(tmp_path, CONFIGS / name, quantization_config=ABSENT)
     model = build(folder, dtype=torch.bfloat16, device="meta")
     assert model.weight_bytes == 2 * parameters + ROPE_TABLE_BYTES
-    assert model.kv_shape.token_bytes == kv_token_bytes
+    assert kv_token_bytes(model) == token_bytes
     quarter = build(folder, rank_layout(3, 4), dtype=torch.bfloat16, device="meta")
     assert quarter.weight_bytes == pytest.approx(parameters / 2, rel=2e-3)
-    assert quarter.kv_shape.token_bytes == kv_token_bytes / 4
+    assert kv_token_bytes(quarter) == token_bytes / 4
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters", "kv_token_bytes", "scale"),
+    ("name", "parameters", "token_bytes", "scale"),
     [("deepseek-r1", 671_026_419_200, 70_272, 0.135234), ("deepseek-v2-lite", 15_706_484_224, 31_104, 0.114721)],
 )
-def test_published_latent_models_have_their_published_sizes(tmp_path, name, parameters, kv_token_bytes, scale):
+def test_published_latent_models_have_their_published_sizes(tmp_path, name, parameters, token_bytes, scale):
     folder = write_config(tmp_path, CONFIGS / name, quantization_config=ABSENT)
     assert sum(each.numel() for each in build(folder, device="meta").parameters()) == parameters
     for layout in (rank_layout(0, 1), rank_layout(15, 16)):
         model = build(CONFIGS / name, layout, dtype=torch.bfloat16, device="meta")
-        assert model.kv_shape.token_bytes == kv_token_bytes
-        assert model.attention_shapes[0].scale == pytest.approx(scale, abs=1e-6)
+        assert kv_token_bytes(model) == token_bytes
+        assert model.caches[0].attention.scale == pytest.approx(scale, abs=1e-6)
 
 
 @pytest.mark.parametrize(("name", "stored_bytes"), [("qwen2.5-72b-gptq-int4", 41.6e9), ("deepseek-r1", 673e9)])

@@ -62,7 +62,7 @@ def test_kernels_compile_while_the_weights_load_and_before_the_pool_is_made(monk
     monkeypatch.setattr(PlainKernels, "warm_up", compile_kernels)
     monkeypatch.setattr(PlainKernels, "sample", compile_kernels)
     monkeypatch.setattr(loading, "load_dummy", lambda *_: [both_running.wait() for _ in range(2)])
-    monkeypatch.setattr(startup, "empty_pool", lambda *_: events.append("pool") or Mock(device="cpu"))
+    monkeypatch.setattr(startup, "assemble", lambda *_: events.append("pool") or Mock(device="cpu"))
     for name in ("Runner", "warm_up"):
         monkeypatch.setattr(startup, name, Mock())
     monkeypatch.setattr(startup.Engine, "leader", Mock())

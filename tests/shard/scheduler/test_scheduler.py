@@ -49,8 +49,8 @@ class Device:
         self.slots, self.rng = {}, random.Random(0)
         self.lookahead = capacity.drafts.lookahead if capacity.drafts else 0
 
-    def slot(self, row, position):
-        page = self.fields["page_table"][row, position // self.capacity.page_size]
+    def slot(self, group, row, position):
+        page = self.fields[f"page_table_{group}"][row, position // self.capacity.page_size]
         assert page > 0
         return page, position % self.capacity.page_size
 
@@ -60,7 +60,7 @@ class Device:
         assert batch.chunk_lengths.sum() <= self.capacity.prefill_tokens
         self.array[batch.write_indices] = batch.write_values
         tokens, computed = self.fields["tokens"], self.fields["computed"][:, 0]
-        decodes, written, drawn, kept = batch.counts.decodes, set(), [], []
+        decodes, written, read, drawn, kept = batch.counts.decodes, set(), [], [], []
         for index, (row, bound) in enumerate(zip(batch.rows, batch.kv_lengths, strict=True)):
             start, verifying = computed[row], index < decodes
             new_tokens = self.rng.randint(1, self.capacity.most_new_tokens) if verifying else 1
@@ -72,28 +72,32 @@ class Device:
                 run.append(next_token(tokens[row, :position].tolist()))
                 if position >= self.fields["admitted_lengths"][row, 0]:
                     tokens[row, position] = run[-1]
-            for position in range(start, reach):
-                assert self.slot(row, position) not in written
-                written.add(self.slot(row, position))
-                self.slots[self.slot(row, position)] = self.contents(row, position) if position < end else "rejected"
+            for group, window in enumerate(self.capacity.windows):
+                for position in range(start, reach):
+                    slot = self.slot(group, row, position)
+                    assert slot not in written
+                    written.add(slot)
+                    self.slots[slot] = self.contents(group, row, position) if position < end else "rejected"
+                read += [(group, row, at) for at in range(max(start - window + 1, 0) if window else 0, end)]
             computed[row] = end
             drawn += run + [-1] * (width - new_tokens if verifying else 0)
             kept.append([*range(new_tokens), -1])
-        for row in batch.rows:
-            assert all(self.slots[self.slot(row, at)] == self.contents(row, at) for at in range(computed[row]))
+        assert all(self.slots[self.slot(*at)] == self.contents(*at) for at in read)
         scores = np.zeros((len(batch.scored_draws) + len(batch.scored_tokens), 3), np.float32)
         return Outcome(drawn, kept if width > 1 else None, scores)
 
-    def contents(self, row, position):
-        return self.fields["tokens"][row, : position + 1 + self.lookahead].tolist()
+    def contents(self, group, row, position):
+        return group, self.fields["tokens"][row, : position + 1 + self.lookahead].tolist()
 
 
 class Shard:
-    def __init__(self, pages=16, page_size=4, rows=4, chunk=8, caching=True, overlap=True, drafts=None, queue=1000):
-        capacity = Capacity(pages * page_size, rows, chunk, page_size, (), drafts)
+    def __init__(
+        self, pages=16, page_size=4, rows=4, chunk=8, caching=True, overlap=True, drafts=None, queue=1000, **layers
+    ):
+        """The context is `pages` long, and the pool is the least that can serve it."""
+        capacity = Capacity(pages * page_size, rows, chunk, page_size, (), drafts, **layers)
         self.device, self.overlap, self.unread = Device(capacity), overlap, None
-        pages = capacity.pages_for(capacity.row_length)
-        self.pool = PagePool(pages, page_size, caching=caching, lookahead=self.device.lookahead)
+        self.pool = PagePool(capacity, capacity.request_pages, caching=caching)
         self.scheduler = Scheduler(capacity, self.pool, rows)
         model = ModelInfo(vocab_size=1000, context_length=capacity.context_length)
         self.inbox = Inbox(self.scheduler, model, None, rows + queue)
@@ -126,32 +130,34 @@ class Shard:
 
     def check_pages(self):
         """Every page has exactly one owner: the free list, a node of the tree, or one request."""
-        nodes, level = [], list(self.pool._roots.values())
+        pool, nodes, level = self.pool, [], list(self.pool._root.children.values())
         while level:
             nodes += level
             level = [child for node in level for child in node.children.values()]
         leases = [running.lease for running in self.scheduler.running]
-        private = [
-            page
-            for lease in leases
-            for index, page in enumerate(lease.pages)
-            if index >= len(lease.nodes) or lease.nodes[index].page != page
-        ]
-        owned = self.pool._free + [node.page for node in nodes] + private
-        assert sorted(owned) == list(range(1, self.pool.total_pages + 1))
+        held = [page for lease in leases for pages in lease.pages for page in pages if page]
+        cached = [page for node in nodes for page in node.pages if page]
+        private = [page for page in held if page not in cached]
+        groups = len(self.device.capacity.windows)
+        assert sorted(pool._free + cached + private) == list(range(1, groups * pool.total_pages + 1))
         users = Counter(node for lease in leases for node in lease.nodes)
         assert all(node.users == users[node] for node in nodes)
-        assert self.pool.cached_pages == len(nodes) - len(users)
+        assert all(node.users or node.children or any(node.pages) for node in nodes)
+        assert {page: count for page, count in enumerate(pool._users) if count} == Counter(held)
+        assert set(pool._unused) == set(cached) - set(held)
+        assert pool.free_pages + pool.cached_pages == pool.total_pages - -(-len(set(held)) // groups)
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_random_arrivals_cancels_and_preemptions_never_leak_or_wrongly_share_a_page(seed):
+@pytest.mark.parametrize("windowed", [False, True])
+def test_random_arrivals_cancels_and_preemptions_never_leak_or_wrongly_share_a_page(seed, windowed):
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 4, 8])
     context = rng.choice([24, 40, 64])
     drafts = rng.choice([None, None, DraftShape("NEXTN", 3, 1, 4), DraftShape("STANDALONE", 3, 3, 5)])
     rows, chunk = rng.choice([1, 4, 8]), rng.choice([1, 5, 16, 100])
-    shard = Shard(context // page_size, page_size, rows, chunk, seed % 5 > 0, seed % 3 > 0, drafts)
+    windows = rng.choice([(1,), (6,), (8, 8, 8, None), (None, 3), (5, None, 13, None)]) if windowed else (None,)
+    shard = Shard(context // page_size, page_size, rows, chunk, seed % 5 > 0, seed % 3 > 0, drafts, windows=windows)
     stems = [[rng.randrange(VOCAB) for _ in range(context)] for _ in range(3)]
     cancelled = set()
     for _ in range(200):

@@ -29,7 +29,7 @@ def shard(drafted):
 def draft_logits(shard, message, others=()):
     """The draft model's logits for the first draft after each root of `message`, by the root's position."""
     stages, seen = shard.engine.runner.stages, {}
-    drafter = stages._drafter
+    drafter = stages.decoding.drafter
     children = drafter._children
 
     def watch(beam, rows, positions, drafts):
@@ -126,7 +126,7 @@ def test_a_stop_token_or_the_length_cap_inside_an_accepted_run_ends_the_request_
 def test_warm_up_gives_the_drafts_head_each_class_of_sizes_that_kernels_compile_for(drafted, monkeypatch):
     flags = drafted.flags("STANDALONE") | {"context_length": 16, "cuda_graph_bs": (8,)}
     runner, sizes = LocalShard(drafted.target, **flags).engine.runner, set()
-    draft = runner.stages._drafter._model
+    draft = runner.stages.decoding.drafter._model
     monkeypatch.setattr(draft, "logits", lambda hidden, logits=draft.logits: sizes.add(len(hidden)) or logits(hidden))
     with torch.inference_mode():
         warm_up(runner, (1, 4), Capture(), lambda: None)
@@ -136,7 +136,7 @@ def test_warm_up_gives_the_drafts_head_each_class_of_sizes_that_kernels_compile_
 def test_one_graph_of_a_bucket_holds_the_drafts_catching_up_as_nccl_requires(drafted, monkeypatch):
     """Otherwise a shard with a grammar and one without would meet in a collective from different captures."""
     runner, absorbed = LocalShard(drafted.target, context_length=16, **drafted.flags("NEXTN")).engine.runner, []
-    monkeypatch.setattr(runner.stages._drafter, "absorb", lambda *_: absorbed.append(1))
+    monkeypatch.setattr(runner.stages.decoding.drafter, "absorb", lambda *_: absorbed.append(1))
     with torch.inference_mode():
         runner.capture(2, lambda work: (work(), lambda: None)[1])
     assert len(absorbed) == 1

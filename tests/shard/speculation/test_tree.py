@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shoal_shard.config.drafts import DraftShape, shape_drafts
-from shoal_shard.device.tree import accept, fixed_paths, masks_of, prune
+from shoal_shard.speculation.tree import accept, fixed_paths, masks_of, prune
 
 
 def random_tree(rng, nodes, steps):

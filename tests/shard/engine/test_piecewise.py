@@ -46,7 +46,7 @@ def test_pieces_are_frozen_and_hand_tensors_on_while_their_gaps_are_live(device)
         gap(total)
         total.add_(before)
 
-    replay = choose_capture(torch.device(device), record_on_cpu=True).in_pieces(work)
+    replay = choose_capture(torch.device(device), record_on_cpu=True).piecewise(work)
     amounts[0] = 1000
     total.fill_(5)
     replay(lambda tensor: tensor.mul_(10))

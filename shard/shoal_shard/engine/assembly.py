@@ -1,0 +1,42 @@
+"""Allocates all that an engine keeps beside its weights. On the meta device, that is how the memory plan sizes it."""
+
+import torch
+
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.config.capacity import Capacity
+from shoal_shard.device.cache import allocate
+from shoal_shard.device.decoding import Decoding
+from shoal_shard.device.table import RowTable
+from shoal_shard.engine.piecewise import PiecewiseGraphs
+from shoal_shard.engine.stages import Stages
+from shoal_shard.errors import LaunchError
+from shoal_shard.layers.cache import State
+from shoal_shard.layers.parts import Parts
+from shoal_shard.models.causal_lm import CausalLM
+from shoal_shard.models.nextn import NextN
+from shoal_shard.scheduler.rows import RowLayout
+from shoal_shard.speculation.drafter import Drafter
+from shoal_shard.speculation.lookup import LookupDrafter
+from shoal_shard.speculation.model import ModelDrafter
+from shoal_shard.speculation.verify import SpeculativeDecoding
+
+
+def assemble(
+    target: CausalLM, draft: CausalLM | NextN | None, config: ModelConfig, parts: Parts, capacity: Capacity, pages: int
+) -> Stages:
+    table = RowTable(RowLayout(capacity), parts.device)
+    specs = [target.caches, draft.caches] if draft else [target.caches]
+    kv, *draft_kv = allocate(specs, capacity, pages, parts.kernels, parts.device)
+    decoding = Decoding(table)
+    if shape := capacity.drafts:
+        if any(isinstance(spec, State) for model in specs for spec in model):
+            raise LaunchError("--speculative-algorithm cannot take a rejected draft back out of a layer's state.")
+        drafter: Drafter = (
+            ModelDrafter(draft, config, parts, shape, table, *draft_kv)
+            if draft
+            else LookupDrafter(parts.kernels, shape, table)
+        )
+        hidden = torch.zeros(capacity.step_tokens, config.hidden_size, dtype=parts.dtype, device=parts.device)
+        decoding = SpeculativeDecoding(table, drafter, shape, kv, hidden)
+    piecewise = PiecewiseGraphs(target, kv, capacity, config.hidden_size, parts)
+    return Stages(target, kv, decoding, piecewise, capacity, config.vocab_size)
