@@ -20,8 +20,10 @@ from shoal_kernels.gpu import GpuKernels
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.capacity import resolve_capacity
 from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.traits import CUDA
 from shoal_shard.device.builder import decode_inputs
 from shoal_shard.engine.assembly import assemble
+from shoal_shard.engine.backend import backend_for
 from shoal_shard.memory.footprint import meta_parts
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Layout
@@ -76,8 +78,10 @@ class _Recorder(TorchDispatchMode):
 def count_launches(folder: Path, batch: int, *, fused: bool) -> Launches:
     """For the graphs of a step of `batch` requests, on one rank. `fused` is `--enable-fused-projections`."""
     settings, config = EngineSettings(str(folder)), read_config(folder)
-    parts = replace(meta_parts(settings, config, Layout(), on_gpu=True), kernels=GpuKernels(fused_projections=fused))
-    capacity, model = resolve_capacity(settings, config.max_context, on_gpu=True), build_model(config, parts)
+    parts = replace(
+        meta_parts(settings, config, Layout(), backend_for("cuda")), kernels=GpuKernels(fused_projections=fused)
+    )
+    capacity, model = resolve_capacity(settings, config.max_context, CUDA), build_model(config, parts)
     stages, recorder = assemble(model, None, config, parts, capacity, 1), _Recorder()
     inputs = decode_inputs(torch.empty(batch, dtype=torch.int32, device="meta"), 1, capacity.row_length, (batch,))
     for layer in model.decoder.layers:

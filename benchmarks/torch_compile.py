@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from unittest.mock import Mock
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from benchmarks.timing import replayed_s
 from shoal_kernels.interface import Kernels
 from shoal_kernels.plain import PlainKernels
 from shoal_shard.config.settings import EngineSettings
-from shoal_shard.engine.backend import select_kernels
+from shoal_shard.engine.backend import backend_for
 from tests.support.card import sized
 
 LAYERS = 12  # Each has weights of its own, so that they do not stay in a cache.
@@ -60,7 +61,8 @@ def main() -> None:
     random = partial(torch.randn, device=device, dtype=dtype)
     shapes = (hidden + 2 * kv_heads * head_dim, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)
     layers = [[random(hidden), *(random(shape) * shape[1] ** -0.5 for shape in shapes)] for _ in range(LAYERS)]
-    own = partial(layer, select_kernels(EngineSettings("any"), dtype, on_gpu))
+    settings = EngineSettings("any", dtype=str(dtype).removeprefix("torch."))  # Named, so no config is read.
+    own = partial(layer, backend_for(device).kernels(settings, Mock()))
     compiled = torch.compile(partial(layer, PlainKernels()), dynamic=False)
     print("| Batch | Shoal's kernels | torch.compile |\n|---|---|---|")
     for batch in (1, 16):

@@ -23,29 +23,25 @@ _NO_MODEL = "none"
 
 
 @dataclass(frozen=True)
-class Launch(EngineSettings):
+class Scope:
     model_path: Annotated[str, "A folder or hub name. With one, its config and memory plan are checked.", "--model"] = (
         _NO_MODEL
     )
-
-
-@dataclass(frozen=True)
-class Scope:
     kernels: Annotated[bool, "Only compare each tuned kernel with its plain twin, at the shapes of --model-path."] = (
         False
     )
 
 
 # All of `serve`'s flags are taken, so that its command line works as it is.
-SETTINGS = (Launch, Scope, *(cls for cls in serve_settings.SETTINGS if cls is not EngineSettings))
+SETTINGS = (Scope, *serve_settings.SETTINGS)
 FIXED = serve_settings.FIXED  # Of the router's flags, the ports are checked.
 
 
-def run(settings: Launch, scope: Scope, routing: RouterSettings, *_: object) -> int:
+def run(scope: Scope, settings: EngineSettings, routing: RouterSettings, *_: object) -> int:
     def show(line: str) -> None:
         print(printable(redact(line, os.environ)), flush=True)
 
-    if scope.kernels and settings.model_path == _NO_MODEL:
+    if scope.kernels and settings.model.model_path == _NO_MODEL:
         warn("shoal doctor: --kernels needs --model-path, whose config.json gives the shapes.")
         return 2
     facts = gather_host_facts()
@@ -85,14 +81,14 @@ def _examine(facts: HostFacts, settings: EngineSettings, routing: RouterSettings
     findings, settings = check_node(facts, settings)
     host_is_sound = all(finding.level != "error" for finding in findings)
     ports = [(routing.host, routing.port, "--port"), (routing.host, routing.grpc_port, "--grpc-port")]
-    if settings.nnodes > 1 and settings.node_rank == 0:
-        ports.append((*settings.meeting_point(), "--dist-init-addr"))
+    if settings.topology.nnodes > 1 and settings.topology.node_rank == 0:
+        ports.append((*settings.topology.meeting_point(), "--dist-init-addr"))
     findings += [check_port(*port) for port in ports if port[1]]
     if missing := [name for name in SHARD_PACKAGES if not find_spec(name)]:
         fact = f"Without {', '.join(missing)}, this install can run a router but no shard."
         return [*findings, Finding("Shard", "warning", fact, 'To serve models here: pip install ".[shard]"')]
-    dtype: str = settings.dtype
-    if settings.model_path != _NO_MODEL:
+    dtype: str = settings.precision.dtype
+    if settings.model.model_path != _NO_MODEL:
         try:
             memory, stored_dtype = _check_model(settings)
             dtype = stored_dtype if dtype == "auto" else dtype
@@ -109,7 +105,7 @@ def _check_model(settings: EngineSettings) -> tuple[Finding, str]:
     from shoal_shard.checkpoint.locate import locate
     from shoal_shard.memory.explain import describe_pool, describe_remedies
 
-    config = read_config(locate(settings.model_path, weights=False, revision=settings.revision))
+    config = read_config(locate(settings.model.model_path, weights=False, revision=settings.model.revision))
     plan, remedies = make_plan(settings, config)
     if plan.fits:
         return Finding("Memory", "ok", " ".join([*plan.notes, describe_pool(plan)])), config.dtype

@@ -1,7 +1,8 @@
 """Turns settings classes into flags.
 
 A setting is declared once, as `name: Annotated[type, "help", "--alias", ...] = default` in a frozen dataclass. It can
-then be given as `--name`, with dashes or underscores, or as `SHOAL_NAME` in the environment; the flag wins.
+then be given as `--name`, with dashes or underscores, or as `SHOAL_NAME` in the environment; the flag wins. A
+class whose fields are such dataclasses has all of their settings, and takes them by name.
 """
 
 import argparse
@@ -59,7 +60,7 @@ class Flags:
     """The flags of one command, which may come from several settings classes."""
 
     def __init__(self, command: str, description: str, classes: Sequence[type], fixed: Mapping[str, object]) -> None:
-        """Settings in `fixed` take those values and get no flag. Classes that share a name share its flag."""
+        """Settings in `fixed` take those values and get no flag. Where classes share a name, the first declares it."""
         self._classes, self._fixed = classes, fixed
         self._parser = argparse.ArgumentParser(
             prog=f"shoal {command}",
@@ -93,10 +94,9 @@ class Flags:
                 values[name] = _value(setting, given)
             elif setting.default is dataclasses.MISSING:
                 raise ValueError(f"{setting.flag} is required. {setting.help}")
-        return [
-            cls(**{field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values})
-            for cls in self._classes
-        ]
+            else:
+                values[name] = setting.default
+        return [cls(**{setting.name: values[setting.name] for setting in _settings(cls)}) for cls in self._classes]
 
     def _add(self, setting: _Setting) -> None:
         text = setting.help.rstrip(".") + "."
@@ -121,6 +121,9 @@ def _settings(cls: type) -> list[_Setting]:
     hints = get_type_hints(cls, include_extras=True)
     settings = []
     for field in dataclasses.fields(cls):
+        if dataclasses.is_dataclass(hints[field.name]):
+            settings += _settings(hints[field.name])
+            continue
         kind, text, *aliases = get_args(hints[field.name])
         if get_origin(kind) in (Union, types.UnionType):
             kind = get_args(kind)[0]

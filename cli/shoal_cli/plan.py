@@ -43,7 +43,7 @@ _MARKS = {
 
 def run(settings: EngineSettings, output: Output, *_: object) -> int:
     try:
-        config = read_config(locate(settings.model_path, weights=False, revision=settings.revision))
+        config = read_config(locate(settings.model.model_path, weights=False, revision=settings.model.revision))
         plan, remedies = make_plan(settings, config)
     except LaunchError as error:
         warn(f"shoal plan: {error}")
@@ -58,17 +58,18 @@ def run(settings: EngineSettings, output: Output, *_: object) -> int:
 
 
 def make_plan(settings: EngineSettings, config: ModelConfig) -> tuple[MemoryPlan, list[Remedy]]:
-    free, on_gpu = foresee_free_memory(settings)
+    free, traits = foresee_free_memory(settings)
     with uncollected():
         # --help and a mistake need not wait for torch.
+        from shoal_shard.engine.backend import backend_for
         from shoal_shard.engine.tuning_table import UNTUNED
         from shoal_shard.memory.planner import Planner
         from shoal_shard.models.draft import find_draft
         from shoal_shard.rank.kernel_choice import foresee_tuning, with_options
 
-        tuning = foresee_tuning(settings, config) if on_gpu else UNTUNED
+        tuning = foresee_tuning(settings, config) if traits.triton else UNTUNED
         settings = with_options(settings, tuning)
-        planner = Planner(config, find_draft(settings, config), on_gpu=on_gpu, tuning=tuning)
+        planner = Planner(config, find_draft(settings, config), backend_for(traits.type), tuning)
         plan = planner.plan(settings, free)
         return plan, planner.remedies(settings, plan)
 

@@ -31,7 +31,7 @@ def run(
 ) -> int:
     # Whoever the router would turn away must not be able to go straight to its shards.
     if (routing.api_key or routing.tls_client_ca) and not cluster.cluster_token:
-        if settings.nnodes > 1:
+        if settings.topology.nnodes > 1:
             flag = "--api-key" if routing.api_key else "--tls-client-ca"
             print(
                 f"shoal serve: {flag} would leave the shards' own ports open to the network. "
@@ -42,12 +42,13 @@ def run(
         cluster = dataclasses.replace(cluster, cluster_token=secrets.token_urlsafe())
 
     async def serve(stop: asyncio.Event) -> bool:
-        supervisor = Supervisor(settings, cluster, logs, internal_host(settings), 0, restarting.restart_attempts)
-        if settings.node_rank == 0:
+        host = internal_host(settings.topology)
+        supervisor = Supervisor(settings, cluster, logs, host, 0, restarting.restart_attempts)
+        if settings.topology.node_rank == 0:
             routed = dataclasses.replace(routing, shard=supervisor.addresses)
             return await _serve_with_router(supervisor, routed, cluster, logs, stop)
         async with answer_health(routing, lambda: supervisor.serving) as where:
-            node = f"Node {settings.node_rank}"
+            node = f"Node {settings.topology.node_rank}"
             print(f"{node} answers health on {where}", flush=True)
             return await supervisor.run(lambda: print(f"{node} is ready. Send requests to node 0.", flush=True), stop)
 

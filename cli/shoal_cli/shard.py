@@ -41,7 +41,8 @@ def run(settings: EngineSettings, listening: Listening, cluster: ShardSecurity, 
     async def supervise(stop: asyncio.Event) -> bool:
         if cluster.cluster_tls_name:
             log.info("--cluster-tls-name changes nothing on a shard: routers check it against the shard's certificate.")
-        supervisor = Supervisor(settings, cluster, logs, listening.host or internal_host(settings), listening.grpc_port)
+        host = listening.host or internal_host(settings.topology)
+        supervisor = Supervisor(settings, cluster, logs, host, listening.grpc_port)
         addresses = " ".join(supervisor.addresses)
         print(f"Shard is listening on {addresses}", flush=True)
         return await supervisor.run(lambda: print(f"Shard is ready on {addresses}", flush=True), stop)

@@ -47,11 +47,11 @@ def run(settings: EngineSettings, effort: Effort, *_: object) -> int:
 def _tune(settings: EngineSettings, effort: Effort, deadline: Deadline) -> int:
     import torch  # --help and a mistake need not wait for it.
 
-    if settings.plain_kernels or settings.disable_tuning_table:
-        flag = "--plain-kernels" if settings.plain_kernels else "--disable-tuning-table"
+    if settings.kernels.plain_kernels or settings.kernels.disable_tuning_table:
+        flag = "--plain-kernels" if settings.kernels.plain_kernels else "--disable-tuning-table"
         raise LaunchError(f"A launch with {flag} reads no table. Leave the flag out.")
-    if settings.device == "cpu" or not torch.cuda.is_available():
-        cause = "--device is cpu" if settings.device == "cpu" else "torch sees none; `shoal doctor` may say why"
+    if (on_cpu := settings.topology.device == "cpu") or not torch.cuda.is_available():
+        cause = "--device is cpu" if on_cpu else "torch sees none; `shoal doctor` may say why"
         raise LaunchError(f"Only the kernels for a GPU are tuned, and {cause}.")
     from shoal_shard.tuning.tuner import Tuner
 

@@ -20,7 +20,7 @@ def test_the_environment_fills_in_what_the_flags_leave_out():
         "--tp 2", SHOAL_MODEL_PATH="m", SHOAL_TP="4", SHOAL_CUDA_GRAPH_BS="1, 8", SHOAL_PLAIN_KERNELS="Yes"
     )
     assert settings == EngineSettings("m", tp=2, cuda_graph_bs=(1, 8), plain_kernels=True)
-    assert not parse("--model m", SHOAL_PLAIN_KERNELS="0").plain_kernels
+    assert not parse("--model m", SHOAL_PLAIN_KERNELS="0").kernels.plain_kernels
 
 
 def test_settings_survive_the_trip_to_a_rank():

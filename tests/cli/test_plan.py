@@ -34,7 +34,7 @@ def test_json_gives_each_ranks_share_of_an_absent_gpu(plan):
 
 
 def test_device_cpu_plans_in_float32_with_a_modest_pool(plan, monkeypatch):
-    monkeypatch.setattr("shoal_shard.engine.backend.multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr("shoal_kernels.cpu.processor.multiplies_bfloat16", lambda: False)
     (rank,) = plan(LLAMA, "--free-memory 100g --device cpu")["ranks"]
     assert rank["weight_bytes"] == pytest.approx(4 * 8_030_261_248, rel=0.01)
     assert (rank["kv_bytes"], rank["graph_bytes"]) == (2 * GIB, 0)

@@ -103,7 +103,7 @@ def test_every_service_is_one_that_shoal_accepts(stack):
 def test_the_gpu_override_reserves_a_gpu_for_each_rank_and_lifts_the_limit_on_the_pool():
     shard = resolve(GPU_FILES, variables={"TP": "4"})["services"]["shard"]
     settings = parse(shard["command"], shard)[0]
-    assert (settings.device, settings.tp, settings.max_total_tokens) == ("cuda", 4, None)
+    assert (settings.topology.device, settings.topology.tp, settings.limits.max_total_tokens) == ("cuda", 4, None)
     assert shard["deploy"]["resources"]["reservations"]["devices"][0]["count"] == 4
     assert (shard["build"]["target"], shard["build"]["args"]) == ("shard-cuda", {"CUDA": "12"})
 

@@ -57,7 +57,8 @@ class LocalShard:
     @torch.inference_mode()
     def __init__(self, folder, device="cpu", **settings):
         settings = EngineSettings(str(folder), device=device, **{"max_running_requests": 8} | settings)
-        self.engine = Engine(settings, folder, join_world(settings, 0, choose_device(settings, 0, 0), None), Mock())
+        world = join_world(settings.topology, 0, choose_device(settings.topology, 0, 0), None)
+        self.engine = Engine(settings, folder, world, Mock())
         self.leader = self.engine.leader(alone)
         self.answers = defaultdict(Answer)
         self._ids = count(1)

@@ -58,7 +58,7 @@ class RankPool:
 
     def run(self, settings, scripts):
         """Returns the answers by id, each shard's last load, and the counts agreed for each step."""
-        pipes = self._pipes[: settings.ranks]
+        pipes = self._pipes[: settings.topology.ranks]
         for pipe in pipes:
             pipe.send((settings, scripts))
         answers, loads, waiting = {}, [], list(pipes)
@@ -97,11 +97,11 @@ def _serve(rank, pipe, store):
 
 
 def _launch(rank, settings, scripts, group):
-    size = settings.shard_ranks
-    pod, shard = range(settings.ranks), range(rank - rank % size, rank - rank % size + size)
+    size = settings.topology.shard_ranks
+    pod, shard = range(settings.topology.ranks), range(rank - rank % size, rank - rank % size + size)
     layout = Layout(group(shard, "tensors"), group(pod, "tensors"))
     world = World(rank, torch.device("cpu"), layout, group(pod, "hosts"), group(shard, "hosts"))
-    engine = Engine(settings, Path(settings.model_path), world, Mock())
+    engine = Engine(settings, Path(settings.model.model_path), world, Mock())
     if rank % size:
         return follow(StepChannel(world.shard_hosts), engine.runner, StepTrace(), lambda: None)
 

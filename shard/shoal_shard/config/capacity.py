@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from shoal_shard.config.drafts import DraftShape
 from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.traits import DeviceTraits
 
 Windows = tuple[int | None, ...]  # for each group of layers: how many tokens back it sees, or None for all
 
@@ -76,25 +77,24 @@ class Capacity:
         return max(pages * len(self.windows) - (peak - decoding), 0) * self.row_pages // decoding * self.page_size
 
 
-def resolve_capacity(settings: EngineSettings, context_length: int, *, on_gpu: bool) -> Capacity:
+def resolve_capacity(settings: EngineSettings, context_length: int, traits: DeviceTraits) -> Capacity:
+    graphs, shards = settings.graphs, settings.topology.pod_shards
     # Both flags are for the whole pod. Every shard is sized for the largest share, so that their graphs match.
-    running = settings.shard_requests(0) or (256 if on_gpu else 32)
-    chunk = settings.chunked_prefill_size or (8192 if on_gpu else 512)
-    no_graphs = settings.disable_cuda_graph or (on_gpu and settings.host_reading_flag)
+    running = settings.shard_requests(0) or traits.running_requests
+    chunk = settings.limits.chunked_prefill_size or traits.prefill_tokens
+    no_graphs = graphs.disable_cuda_graph or (traits.device_graphs and settings.kernels.host_reading_flag)
     capacity = Capacity(
         context_length=context_length,
         running_requests=running,
-        prefill_tokens=context_length
-        if chunk == -1
-        else min(-(-chunk // settings.pod_shards), context_length * running),
-        page_size=settings.page_size,
-        buckets=() if no_graphs else _buckets(settings.cuda_graph_bs, settings.cuda_graph_max_bs, running),
-        drafts=settings.drafts,
+        prefill_tokens=context_length if chunk == -1 else min(-(-chunk // shards), context_length * running),
+        page_size=settings.limits.page_size,
+        buckets=() if no_graphs else _buckets(graphs.cuda_graph_bs, graphs.cuda_graph_max_bs, running),
+        drafts=settings.speculation.drafts,
     )
-    if no_graphs or not settings.enable_piecewise_cuda_graph:
+    if no_graphs or not graphs.enable_piecewise_cuda_graph:
         return capacity
     # Every shard pads to the fullest one's bucket, and an MLP sees them all. So this flag is for the whole pod too.
-    tokens = -(-(settings.piecewise_cuda_graph_max_tokens or 1024) // settings.pod_shards)
+    tokens = -(-(graphs.piecewise_cuda_graph_max_tokens or 1024) // shards)
     return replace(capacity, token_buckets=_token_buckets(min(tokens, capacity.step_tokens)))
 
 

@@ -1,35 +1,33 @@
-"""The engine's flags."""
+"""The engine's flags, in groups. A component takes the groups that it uses."""
 
-import dataclasses
 import json
-from dataclasses import dataclass
-from typing import Annotated, Literal, Self, get_args
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Self, get_args, get_type_hints
 
 from shoal_shard.config.drafts import Algorithm, DraftShape, shape_drafts
 from shoal_shard.config.sizes import parse_free_memory
-
-# Flags that are accepted where they have no effect: why, and which.
-_NEVER_USED = ": where measured, Shoal's own kernels were as fast", ("enable_torch_compile", "torch_compile_max_bs")
-_GPU_ONLY = (
-    " on the CPU, which has kernels of its own",
-    ("enable_fused_projections", "enable_dependent_launch", "attention_backend", "tuning_table"),
-)
-_CPU_ONLY = " on a GPU, which captures real graphs", ("record_cpu_graphs",)
+from shoal_shard.config.traits import DeviceTraits
 
 Op = Literal["norm", "swiglu", "rope", "attention", "linear", "norm-linear", "routing", "experts", "ngram", "sampling"]
 _READ_ON_THE_HOST = "attention", "experts", "ngram", "sampling"  # in their plain forms
 # What `shoal tune` may turn on. Each has an --enable flag and a --disable flag, which both beat its table.
 Option = Literal["fused-projections", "dependent-launch", "piecewise-cuda-graph"]
 OPTIONS: tuple[Option, ...] = get_args(Option)
+_NEVER_USED = ": where measured, Shoal's own kernels were as fast", ("enable_torch_compile", "torch_compile_max_bs")
 
 
-def enabling(option: Option) -> str:
-    """The name of the setting that turns it on."""
-    return f"enable_{option.replace('-', '_')}"
+def as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _at_least(least: int, group: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(group, name)) is not None and not value >= least:
+            raise ValueError(f"{as_flag(name)} must be at least {least}, got {value}")
 
 
 @dataclass(frozen=True)
-class EngineSettings:
+class ModelSource:
     model_path: Annotated[str, "A folder or hub name with config.json and safetensors weights.", "--model"]
     revision: Annotated[str | None, "The branch, tag or commit of a hub model."] = None
     served_model_name: Annotated[str | None, "The name that clients use. Default: the model path."] = None
@@ -39,7 +37,18 @@ class EngineSettings:
     trust_remote_code: Annotated[
         bool, "Accepted so that existing scripts work. Shoal never runs a checkpoint's code, with or without it."
     ] = False
-    device: Annotated[Literal["auto", "cpu", "cuda"], "`auto` takes a GPU where there is one."] = "auto"
+
+    def __post_init__(self) -> None:
+        if not self.model_path.strip():
+            raise ValueError("--model-path is empty; give a folder or a hub name")
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model_path
+
+
+@dataclass(frozen=True)
+class Precision:
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         "The type of weights, activations and KV. `auto` is the checkpoint's on a GPU. On the CPU it is float32, "
@@ -52,6 +61,11 @@ class EngineSettings:
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3"], "`auto` is --dtype. Both others take one byte a value, at some accuracy."
     ] = "auto"
+
+
+@dataclass(frozen=True)
+class Topology:
+    device: Annotated[Literal["auto", "cpu", "cuda"], "`auto` takes a GPU where there is one."] = "auto"
     tp: Annotated[int, "Ranks that the model is split over.", "--tp-size", "--tensor-parallel-size"] = 1
     dp: Annotated[
         int,
@@ -81,6 +95,69 @@ class EngineSettings:
     ] = False
     disable_p2p: Annotated[bool, "Make NCCL go through host memory, and skip the test copies between GPUs."] = False
 
+    def __post_init__(self) -> None:
+        _at_least(1, self, "tp", "dp", "ep_size", "nnodes", "dist_timeout", "ranks_per_gpu")
+        _at_least(0, self, "node_rank")
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"--node-rank must be below --nnodes {self.nnodes}, got {self.node_rank}")
+        if self.ranks % self.nnodes:
+            raise ValueError(f"{self.ranks} ranks cannot be spread evenly over --nnodes {self.nnodes}")
+        if self.tp % self.ep_size:
+            sizes = ", ".join(str(size) for size in range(1, self.tp + 1) if self.tp % size == 0)
+            raise ValueError(f"--ep-size {self.ep_size} must divide --tp {self.tp}: use one of {sizes}")
+        if self.tp % self.pod_shards:
+            raise ValueError(f"With --enable-dp-attention, --dp {self.dp} must divide --tp {self.tp}")
+        if self.replicas > 1 and self.nnodes > 1:
+            raise ValueError(
+                f"--dp {self.dp} without --enable-dp-attention makes replicas, which stay on one node. "
+                "Start each replica as a launch of its own, and put a router in front of them."
+            )
+        if self.nnodes > 1:
+            self.meeting_point()
+
+    @property
+    def ranks(self) -> int:
+        """Of one launch: a shard or a pod. Each replica is a launch of its own."""
+        return self.tp
+
+    @property
+    def pod_shards(self) -> int:
+        return self.dp if self.enable_dp_attention else 1
+
+    @property
+    def replicas(self) -> int:
+        return self.dp // self.pod_shards
+
+    @property
+    def shard_ranks(self) -> int:
+        return self.tp // self.pod_shards
+
+    @property
+    def local_ranks(self) -> range:
+        each = self.ranks // self.nnodes
+        return range(self.node_rank * each, (self.node_rank + 1) * each)
+
+    @property
+    def ranks_on_node(self) -> int:
+        """Those of every replica."""
+        return len(self.local_ranks) * self.replicas
+
+    @property
+    def gpus_on_node(self) -> int:
+        return -(-self.ranks_on_node // self.ranks_per_gpu)
+
+    def ranks_on_gpu(self, index: int) -> int:
+        return min(self.ranks_per_gpu, self.ranks_on_node - index * self.ranks_per_gpu)
+
+    def meeting_point(self) -> tuple[str, int]:
+        host, _, port = (self.dist_init_addr or "").rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ValueError(f"--nnodes {self.nnodes} needs --dist-init-addr HOST:PORT, got {self.dist_init_addr!r}")
+        return host.strip("[]"), int(port)
+
+
+@dataclass(frozen=True)
+class Limits:
     context_length: Annotated[
         int | None, "The most tokens in one request. Default: the model's, shortened if the pool is smaller."
     ] = None
@@ -100,7 +177,25 @@ class EngineSettings:
     ] = None
     page_size: Annotated[int, "Tokens in one page of the KV pool; a power of two."] = 16
     disable_radix_cache: Annotated[bool, "Do not reuse the KV of shared prefixes.", "--disable-radix"] = False
+    disable_overlap_schedule: Annotated[bool, "Read each step's tokens before enqueueing the next step."] = False
 
+    def __post_init__(self) -> None:
+        _at_least(2, self, "context_length", "max_total_tokens")
+        _at_least(1, self, "max_running_requests", "page_size")
+        _at_least(0, self, "max_queued_requests")
+        if not 0 < self.mem_fraction_static <= 1:
+            raise ValueError(f"--mem-fraction-static must be above 0 and at most 1, got {self.mem_fraction_static}")
+        if self.page_size & (self.page_size - 1):
+            raise ValueError(f"--page-size must be a power of two, got {self.page_size}")
+        if (chunk := self.chunked_prefill_size) is not None and chunk < 1 and chunk != -1:
+            raise ValueError(f"--chunked-prefill-size must be at least 1, or -1 for no chunking, got {chunk}")
+
+    def context_within(self, max_context: int) -> int:
+        return min(self.context_length or max_context, max_context)
+
+
+@dataclass(frozen=True)
+class Graphs:
     disable_cuda_graph: Annotated[bool, "Run decode steps kernel by kernel."] = False
     cuda_graph_bs: Annotated[tuple[int, ...], "The batch sizes to capture. Default: 1, 2, 4, 8 and on in steps."] = ()
     cuda_graph_max_bs: Annotated[int | None, "The largest batch size to capture. Default: 512."] = None
@@ -114,7 +209,23 @@ class EngineSettings:
     record_cpu_graphs: Annotated[
         bool, "On the CPU, record each captured step once and replay it, as a GPU would. For testing."
     ] = False
-    disable_overlap_schedule: Annotated[bool, "Read each step's tokens before enqueueing the next step."] = False
+
+    def __post_init__(self) -> None:
+        _at_least(1, self, "cuda_graph_max_bs", "piecewise_cuda_graph_max_tokens")
+        if any(size < 1 for size in self.cuda_graph_bs):
+            raise ValueError(f"--cuda-graph-bs must be at least 1, got {min(self.cuda_graph_bs)}")
+        if self.cuda_graph_max_bs and max(self.cuda_graph_bs, default=0) > self.cuda_graph_max_bs:
+            raise ValueError(
+                f"--cuda-graph-bs lists {max(self.cuda_graph_bs)}, above --cuda-graph-max-bs {self.cuda_graph_max_bs}"
+            )
+        if self.piecewise_cuda_graph_max_tokens and not self.enable_piecewise_cuda_graph:
+            raise ValueError("--piecewise-cuda-graph-max-tokens has no effect without --enable-piecewise-cuda-graph")
+        if self.enable_piecewise_cuda_graph and self.disable_cuda_graph:
+            raise ValueError("--enable-piecewise-cuda-graph contradicts --disable-cuda-graph; leave one of them out")
+
+
+@dataclass(frozen=True)
+class KernelChoice:
     plain_kernels: Annotated[bool, "Use the plain PyTorch kernels, not Triton and FlashInfer, or C on the CPU."] = False
     plain_ops: Annotated[tuple[Op, ...], "Use the plain PyTorch kernels for these operations alone."] = ()
     attention_backend: Annotated[
@@ -139,13 +250,30 @@ class EngineSettings:
         "The file that `shoal tune` writes and node 0 reads. Default: one in the cache for this card and model.",
     ] = None
     disable_tuning_table: Annotated[bool, "Read no table, so that rules and flags alone choose the kernels."] = False
-    profile_dir: Annotated[
-        str | None, "Write a trace of --profile-steps steps here for each rank, from its first request on."
-    ] = None
-    profile_steps: Annotated[int | None, "How many steps --profile-dir records. Default: 8."] = None
     enable_torch_compile: Annotated[bool, "Accepted, and changes nothing: Shoal runs its own kernels."] = False
     torch_compile_max_bs: Annotated[int | None, "Accepted, and changes nothing."] = None
 
+    def __post_init__(self) -> None:
+        if self.plain_kernels and (self.enable_fused_projections or self.enable_dependent_launch):
+            raise ValueError("--plain-kernels has no fused projections or dependent launch; leave out one or the other")
+        if self.attention_backend and (self.plain_kernels or "attention" in self.plain_ops):
+            plain = "--plain-kernels" if self.plain_kernels else "--plain-ops attention"
+            raise ValueError(f"--attention-backend contradicts {plain}; leave one of them out")
+        if self.tuning_table == "":
+            raise ValueError("--tuning-table is empty; give a file, or leave the flag out")
+        if self.tuning_table and (self.disable_tuning_table or self.plain_kernels):
+            other = "--plain-kernels" if self.plain_kernels else "--disable-tuning-table"
+            raise ValueError(f"--tuning-table contradicts {other}; leave one of them out")
+
+    @property
+    def host_reading_flag(self) -> str | None:
+        """The flag, if any, that picks kernels which read tensors on the host. A CUDA graph cannot hold those."""
+        ops = [op for op in _READ_ON_THE_HOST if op in self.plain_ops]
+        return "--plain-kernels" if self.plain_kernels else f"--plain-ops {' '.join(ops)}" if ops else None
+
+
+@dataclass(frozen=True)
+class Speculation:
     speculative_algorithm: Annotated[
         Algorithm | None,
         "Where drafts come from: DeepSeek's own draft layer, a smaller model, or the request's earlier tokens.",
@@ -163,6 +291,39 @@ class EngineSettings:
         int | None, "Tokens verified in one pass, the last real one included. Default: the steps plus the top-k."
     ] = None
 
+    def __post_init__(self) -> None:
+        _at_least(1, self, "speculative_num_steps", "speculative_eagle_topk")
+        _at_least(2, self, "speculative_num_draft_tokens")
+        if self.drafts is None and (given := [name for name, value in vars(self).items() if value is not None]):
+            raise ValueError(f"{as_flag(given[0])} has no effect without --speculative-algorithm")
+        if self.speculative_algorithm == "STANDALONE" and not self.speculative_draft_model_path:
+            raise ValueError("--speculative-algorithm STANDALONE needs --speculative-draft-model-path")
+        if self.speculative_algorithm == "NGRAM" and self.speculative_draft_model_path:
+            raise ValueError("--speculative-algorithm NGRAM uses no model, so leave out --speculative-draft-model-path")
+
+    @property
+    def drafts(self) -> DraftShape | None:
+        sizes = self.speculative_num_steps, self.speculative_eagle_topk, self.speculative_num_draft_tokens
+        return self.speculative_algorithm and shape_drafts(self.speculative_algorithm, *sizes)
+
+
+@dataclass(frozen=True)
+class Profiling:
+    profile_dir: Annotated[
+        str | None, "Write a trace of --profile-steps steps here for each rank, from its first request on."
+    ] = None
+    profile_steps: Annotated[int | None, "How many steps --profile-dir records. Default: 8."] = None
+
+    def __post_init__(self) -> None:
+        _at_least(1, self, "profile_steps")
+        if self.profile_dir == "":
+            raise ValueError("--profile-dir is empty; give a folder, or leave the flag out")
+        if self.profile_steps and not self.profile_dir:
+            raise ValueError("--profile-steps has no effect without --profile-dir")
+
+
+@dataclass(frozen=True)
+class Timeouts:
     watchdog_timeout: Annotated[
         float | None,
         "Seconds after which a rank that makes no progress is declared stuck. "
@@ -172,165 +333,73 @@ class EngineSettings:
     drain_timeout: Annotated[float, "Seconds that open requests get to finish after SIGTERM."] = 30
 
     def __post_init__(self) -> None:
-        for name, least in (
-            ("tp", 1),
-            ("dp", 1),
-            ("speculative_num_steps", 1),
-            ("speculative_eagle_topk", 1),
-            ("speculative_num_draft_tokens", 2),
-            ("ep_size", 1),
-            ("nnodes", 1),
-            ("node_rank", 0),
-            ("dist_timeout", 1),
-            ("ranks_per_gpu", 1),
-            ("context_length", 2),
-            ("max_total_tokens", 2),
-            ("max_running_requests", 1),
-            ("max_queued_requests", 0),
-            ("page_size", 1),
-            ("cuda_graph_max_bs", 1),
-            ("piecewise_cuda_graph_max_tokens", 1),
-            ("profile_steps", 1),
-            ("watchdog_timeout", 1),
-            ("startup_timeout", 1),
-            ("drain_timeout", 0),
-        ):
-            value = getattr(self, name)
-            if value is not None and not value >= least:
-                raise ValueError(f"--{name.replace('_', '-')} must be at least {least}, got {value}")
-        if not self.model_path.strip():
-            raise ValueError("--model-path is empty; give a folder or a hub name")
-        if not 0 < self.mem_fraction_static <= 1:
-            raise ValueError(f"--mem-fraction-static must be above 0 and at most 1, got {self.mem_fraction_static}")
-        if self.page_size & (self.page_size - 1):
-            raise ValueError(f"--page-size must be a power of two, got {self.page_size}")
-        if (chunk := self.chunked_prefill_size) is not None and chunk < 1 and chunk != -1:
-            raise ValueError(f"--chunked-prefill-size must be at least 1, or -1 for no chunking, got {chunk}")
-        if any(size < 1 for size in self.cuda_graph_bs):
-            raise ValueError(f"--cuda-graph-bs must be at least 1, got {min(self.cuda_graph_bs)}")
-        if self.cuda_graph_max_bs and max(self.cuda_graph_bs, default=0) > self.cuda_graph_max_bs:
-            raise ValueError(
-                f"--cuda-graph-bs lists {max(self.cuda_graph_bs)}, above --cuda-graph-max-bs {self.cuda_graph_max_bs}"
-            )
-        if self.node_rank >= self.nnodes:
-            raise ValueError(f"--node-rank must be below --nnodes {self.nnodes}, got {self.node_rank}")
-        if self.ranks % self.nnodes:
-            raise ValueError(f"{self.ranks} ranks cannot be spread evenly over --nnodes {self.nnodes}")
-        if self.tp % self.ep_size:
-            sizes = ", ".join(str(size) for size in range(1, self.tp + 1) if self.tp % size == 0)
-            raise ValueError(f"--ep-size {self.ep_size} must divide --tp {self.tp}: use one of {sizes}")
-        if self.tp % self.pod_shards:
-            raise ValueError(f"With --enable-dp-attention, --dp {self.dp} must divide --tp {self.tp}")
-        if (self.max_running_requests or self.pod_shards) < self.pod_shards:
-            raise ValueError(f"--max-running-requests is shared by the pod, so it must be at least --dp {self.dp}")
-        if self.replicas > 1 and self.nnodes > 1:
-            raise ValueError(
-                f"--dp {self.dp} without --enable-dp-attention makes replicas, which stay on one node. "
-                "Start each replica as a launch of its own, and put a router in front of them."
-            )
-        if self.nnodes > 1:
-            self.meeting_point()
-        if self.free_memory is not None:
-            parse_free_memory(self.free_memory, self.ranks)
-        if self.piecewise_cuda_graph_max_tokens and not self.enable_piecewise_cuda_graph:
-            raise ValueError("--piecewise-cuda-graph-max-tokens has no effect without --enable-piecewise-cuda-graph")
-        if self.enable_piecewise_cuda_graph and self.disable_cuda_graph:
-            raise ValueError("--enable-piecewise-cuda-graph contradicts --disable-cuda-graph; leave one of them out")
-        if self.profile_dir == "":
-            raise ValueError("--profile-dir is empty; give a folder, or leave the flag out")
-        if self.profile_steps and not self.profile_dir:
-            raise ValueError("--profile-steps has no effect without --profile-dir")
-        self._check_kernels()
-        self._check_speculation()
+        _at_least(1, self, "watchdog_timeout", "startup_timeout")
+        _at_least(0, self, "drain_timeout")
 
-    def _check_kernels(self) -> None:
-        if self.plain_kernels and (self.enable_fused_projections or self.enable_dependent_launch):
-            raise ValueError("--plain-kernels has no fused projections or dependent launch; leave out one or the other")
+
+@dataclass(frozen=True, init=False)
+class EngineSettings:
+    """Made from flags by name, as in `EngineSettings(path, tp=2)`, and read by group, as in `settings.topology.tp`."""
+
+    model: ModelSource
+    precision: Precision
+    topology: Topology
+    limits: Limits
+    graphs: Graphs
+    kernels: KernelChoice
+    speculation: Speculation
+    profiling: Profiling
+    timeouts: Timeouts
+
+    def __init__(self, model_path: str, **flags: Any) -> None:
+        flags["model_path"] = model_path
+        for name, group in get_type_hints(EngineSettings).items():
+            own = {field.name: flags.pop(field.name) for field in fields(group) if field.name in flags}
+            object.__setattr__(self, name, group(**own))
+        if flags:
+            raise TypeError(f"There is no setting named {', '.join(flags)}")
+        # Each group has checked itself. These rules span two.
+        if self.shard_requests(self.topology.pod_shards - 1) == 0:
+            raise ValueError(
+                f"--max-running-requests is shared by the pod, so it must be at least --dp {self.topology.dp}"
+            )
+        if self.limits.free_memory is not None:
+            parse_free_memory(self.limits.free_memory, self.topology.ranks)
         for option in OPTIONS:
-            if self.wish(option) is False and getattr(self, enabling(option)):
-                raise ValueError(f"--enable-{option} contradicts --disable-{option}; leave one of them out")
-        if self.attention_backend and (self.plain_kernels or "attention" in self.plain_ops):
-            plain = "--plain-kernels" if self.plain_kernels else "--plain-ops attention"
-            raise ValueError(f"--attention-backend contradicts {plain}; leave one of them out")
-        if self.tuning_table == "":
-            raise ValueError("--tuning-table is empty; give a file, or leave the flag out")
-        if self.tuning_table and (self.disable_tuning_table or self.plain_kernels):
-            other = "--plain-kernels" if self.plain_kernels else "--disable-tuning-table"
-            raise ValueError(f"--tuning-table contradicts {other}; leave one of them out")
+            self.forced(option)
 
-    def _check_speculation(self) -> None:
-        if self.drafts is None:
-            for name, value in vars(self).items():
-                if name.startswith("speculative_") and value is not None:
-                    raise ValueError(f"--{name.replace('_', '-')} has no effect without --speculative-algorithm")
-        if self.speculative_algorithm == "STANDALONE" and not self.speculative_draft_model_path:
-            raise ValueError("--speculative-algorithm STANDALONE needs --speculative-draft-model-path")
-        if self.speculative_algorithm == "NGRAM" and self.speculative_draft_model_path:
-            raise ValueError("--speculative-algorithm NGRAM uses no model, so leave out --speculative-draft-model-path")
+    @property
+    def flags(self) -> dict[str, Any]:
+        return {name: value for group in vars(self).values() for name, value in vars(group).items()}
 
-    def idle_flags(self, *, on_gpu: bool) -> list[str]:
-        """A line for each group of flags that were given and change nothing, so that none is ignored in silence."""
-        notes = []
-        for reason, names in _NEVER_USED, _CPU_ONLY if on_gpu else _GPU_ONLY:
-            if flags := [f"--{name.replace('_', '-')}" for name in names if getattr(self, name)]:
-                notes.append(f"{' and '.join(flags)} {'change' if flags[1:] else 'changes'} nothing{reason}.")
-        return notes
+    def with_flags(self, **changes: Any) -> Self:
+        return type(self)(**self.flags | changes)
 
-    def wish(self, option: Option) -> bool | None:
+    def forced(self, option: Option) -> bool | None:
         """What the flags say of an option. None leaves it to the tuning table."""
-        enabled: bool | None = getattr(self, enabling(option))
-        return False if getattr(self, f"disable_{option.replace('-', '_')}") else enabled
-
-    @property
-    def host_reading_flag(self) -> str | None:
-        """The flag, if any, that picks kernels which read tensors on the host. A CUDA graph cannot hold those."""
-        ops = [op for op in _READ_ON_THE_HOST if op in self.plain_ops]
-        return "--plain-kernels" if self.plain_kernels else f"--plain-ops {' '.join(ops)}" if ops else None
-
-    @property
-    def drafts(self) -> DraftShape | None:
-        sizes = self.speculative_num_steps, self.speculative_eagle_topk, self.speculative_num_draft_tokens
-        return self.speculative_algorithm and shape_drafts(self.speculative_algorithm, *sizes)
+        enabled, disabled = (self.flags[f"{verb}_{option.replace('-', '_')}"] for verb in ("enable", "disable"))
+        if enabled and disabled:
+            raise ValueError(f"--enable-{option} contradicts --disable-{option}; leave one of them out")
+        return False if disabled else enabled
 
     def shard_requests(self, shard: int) -> int | None:
         """One shard's part of --max-running-requests."""
-        return self.max_running_requests and len(range(shard, self.max_running_requests, self.pod_shards))
+        requests = self.limits.max_running_requests
+        return requests and len(range(shard, requests, self.topology.pod_shards))
 
-    @property
-    def ranks(self) -> int:
-        """Of one launch: a shard or a pod. Each replica is a launch of its own."""
-        return self.tp
-
-    @property
-    def pod_shards(self) -> int:
-        return self.dp if self.enable_dp_attention else 1
-
-    @property
-    def replicas(self) -> int:
-        return self.dp // self.pod_shards
-
-    @property
-    def shard_ranks(self) -> int:
-        return self.tp // self.pod_shards
-
-    @property
-    def local_ranks(self) -> range:
-        each = self.ranks // self.nnodes
-        return range(self.node_rank * each, (self.node_rank + 1) * each)
-
-    def meeting_point(self) -> tuple[str, int]:
-        host, _, port = (self.dist_init_addr or "").rpartition(":")
-        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-            raise ValueError(f"--nnodes {self.nnodes} needs --dist-init-addr HOST:PORT, got {self.dist_init_addr!r}")
-        return host.strip("[]"), int(port)
+    def idle_flags(self, traits: DeviceTraits) -> list[str]:
+        """A line for each group of flags that were given and change nothing, so that none is ignored in silence."""
+        notes = []
+        for reason, names in _NEVER_USED, traits.idle_flags:
+            if given := [as_flag(name) for name in names if self.flags[name]]:
+                notes.append(f"{' and '.join(given)} {'change' if given[1:] else 'changes'} nothing{reason}.")
+        return notes
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps(self.flags)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        fields = json.loads(text)
-        for name, value in fields.items():
-            if isinstance(value, list):
-                fields[name] = tuple(value)
-        return cls(**fields)
+        flags = json.loads(text)
+        flags |= {name: tuple(value) for name, value in flags.items() if isinstance(value, list)}
+        return cls(**flags)

@@ -1,9 +1,20 @@
 """Sizes in bytes, as people write and read them."""
 
 import re
+from dataclasses import dataclass
 from fractions import Fraction
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)", re.ASCII | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class FreeMemory:
+    """What one rank has."""
+
+    device: str
+    free_bytes: int
+    runtime_bytes: int = 0  # the CUDA context and communication buffers, where they are still to come out of that
+    holders: str = ""  # who has the rest of the device, in words
 
 
 def parse_free_memory(text: str, ranks: int) -> tuple[int, ...]:

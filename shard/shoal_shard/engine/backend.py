@@ -1,58 +1,149 @@
-"""Picks the dtype and the set of kernels. It touches no device, so a plan may ask about a GPU that is not there."""
+"""All that differs between the CPU and a GPU, behind one value."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
+from torch.profiler import ProfilerActivity
 
 from shoal_kernels.attention.choice import flashinfer_throughout, unsupported_reason
+from shoal_kernels.cpu import processor
 from shoal_kernels.cpu.kernels import CpuKernels
 from shoal_kernels.cpu.library import DTYPE_FLAGS
-from shoal_kernels.cpu.processor import multiplies_bfloat16
 from shoal_kernels.interface import AttentionShape, Kernels
 from shoal_kernels.plain import PlainKernels
 from shoal_kernels.swapped import SwappedKernels
 from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings, Graphs, Topology
+from shoal_shard.config.sizes import FreeMemory
 from shoal_shard.config.split import split_heads
+from shoal_shard.config.traits import CPU, CUDA, DeviceTraits
+from shoal_shard.engine.graphs import Capture, cuda_capture, recorded_capture
 from shoal_shard.engine.tuning_table import UNTUNED, Tuning
 from shoal_shard.errors import LaunchError
-from shoal_shard.host.stored import cache_folder
+from shoal_shard.host.memory import host_free_bytes
+from shoal_shard.host.nvml import describe_holders, read_driver
+from shoal_shard.host.stored import cache_folder, digest, package_version
 
 
-def choose_dtype(settings: EngineSettings, config: ModelConfig, *, on_gpu: bool) -> str:
-    if settings.dtype != "auto":
-        return settings.dtype
-    if on_gpu:
-        return config.dtype
-    # Ranks must agree, and another node may have another processor.
-    return "bfloat16" if config.dtype == "bfloat16" and settings.nnodes == 1 and multiplies_bfloat16() else "float32"
+@dataclass(frozen=True)
+class Backend(ABC):
+    """`traits`, `dtype` and `kernels` touch no device, so a plan may ask about a GPU that is not there."""
+
+    traits: ClassVar[DeviceTraits]
+    profiled: ClassVar[tuple[ProfilerActivity, ...]]
+    device: torch.device
+
+    @abstractmethod
+    def dtype(self, settings: EngineSettings, config: ModelConfig) -> str: ...
+
+    @abstractmethod
+    def kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning = UNTUNED) -> Kernels:
+        """The tuning's options are not looked at: `with_options` has put them in the settings."""
+
+    @abstractmethod
+    def capture(self, graphs: Graphs) -> Capture: ...
+
+    @abstractmethod
+    def free_memory(self, topology: Topology, local_pids: Sequence[int]) -> FreeMemory:
+        """This rank's share, where ranks have the same memory."""
+
+    @abstractmethod
+    def fingerprint(self) -> dict[str, str | None]:
+        """The hardware's name, under `hardware`, and whatever else about it could change a kernel's result."""
 
 
-def select_kernels(settings: EngineSettings, dtype: torch.dtype, on_gpu: bool, tuning: Tuning = UNTUNED) -> Kernels:
-    """The tuning's options are not looked at: `tuning.choice.with_options` has put them in the settings."""
-    # A recording sees only PyTorch's operations.
-    if settings.plain_kernels or (not on_gpu and (settings.record_cpu_graphs or dtype not in DTYPE_FLAGS)):
-        return PlainKernels()
-    tuned = _gpu_kernels(settings, tuning) if on_gpu else CpuKernels(dtype, cache_folder() / "cpu")
-    return SwappedKernels(tuned, settings.plain_ops) if settings.plain_ops else tuned
+class CpuBackend(Backend):
+    traits = CPU
+    profiled = (ProfilerActivity.CPU,)
+
+    def dtype(self, settings: EngineSettings, config: ModelConfig) -> str:
+        if settings.precision.dtype != "auto":
+            return settings.precision.dtype
+        # Ranks must agree, and another node may have another processor.
+        narrow = config.dtype == "bfloat16" and settings.topology.nnodes == 1 and processor.multiplies_bfloat16()
+        return "bfloat16" if narrow else "float32"
+
+    def kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning = UNTUNED) -> Kernels:
+        choice, dtype = settings.kernels, getattr(torch, self.dtype(settings, config))
+        # A recording sees only PyTorch's operations.
+        if choice.plain_kernels or settings.graphs.record_cpu_graphs or dtype not in DTYPE_FLAGS:
+            return PlainKernels()
+        return _but_for(choice.plain_ops, CpuKernels(dtype, cache_folder() / "cpu"))
+
+    def capture(self, graphs: Graphs) -> Capture:
+        return recorded_capture() if graphs.record_cpu_graphs else Capture()
+
+    def free_memory(self, topology: Topology, local_pids: Sequence[int]) -> FreeMemory:
+        return FreeMemory("the CPU", host_free_bytes() // topology.ranks_on_node)
+
+    def fingerprint(self) -> dict[str, str | None]:
+        return {"hardware": processor.name(), "features": digest(repr(sorted(processor.features())))}
 
 
-def require_flashinfer(settings: EngineSettings, config: ModelConfig, dtype: torch.dtype) -> None:
-    """Refuses a model that FlashInfer cannot serve on every rank. A draft that it cannot serve is left to Triton."""
-    cache_dtype = dtype if settings.kv_cache_dtype == "auto" else torch.float8_e4m3fn
-    for heads, kv_heads in split_heads(config.heads, config.kv_heads, settings.shard_ranks):
-        shape = AttentionShape(heads.size, kv_heads.size, config.head_dim, config.attention_scale, None)
-        if found := "latent attention" if config.latent else unsupported_reason(shape, cache_dtype):
-            raise LaunchError(
-                f"--attention-backend flashinfer cannot serve {found}. Leave the flag out, or give it `triton`."
-            )
+class CudaBackend(Backend):
+    traits = CUDA
+    profiled = (ProfilerActivity.CPU, ProfilerActivity.CUDA)
+
+    def dtype(self, settings: EngineSettings, config: ModelConfig) -> str:
+        return config.dtype if settings.precision.dtype == "auto" else settings.precision.dtype
+
+    def kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning = UNTUNED) -> Kernels:
+        choice = settings.kernels
+        if choice.plain_kernels:
+            return PlainKernels()
+        if choice.attention_backend == "flashinfer":
+            self._require_flashinfer(settings, config)
+        from shoal_kernels.gpu import GpuKernels  # Triton exists on Linux only.
+
+        wins = {"triton": {}, "flashinfer": flashinfer_throughout(), None: tuning.flashinfer_wins}
+        tuned = GpuKernels(
+            fused_projections=bool(choice.enable_fused_projections),
+            dependent_launch=bool(choice.enable_dependent_launch),
+            tiles=tuning.tiles,
+            flashinfer_wins=wins[choice.attention_backend],
+        )
+        return _but_for(choice.plain_ops, tuned)
+
+    def capture(self, graphs: Graphs) -> Capture:
+        return cuda_capture(self.device)
+
+    def free_memory(self, topology: Topology, local_pids: Sequence[int]) -> FreeMemory:
+        properties = torch.cuda.get_device_properties(self.device)
+        free_bytes, holders = torch.cuda.mem_get_info(self.device)[0], ""
+        driver = read_driver()
+        # CUDA and NVML number cards differently, but agree on UUIDs. Under MIG, only CUDA knows the slice.
+        for gpu in driver.gpus if driver else ():
+            if gpu.uuid == f"GPU-{properties.uuid}" and gpu.free_bytes is not None:
+                free_bytes, holders = min(free_bytes, gpu.free_bytes), describe_holders(gpu, local_pids)
+        share_bytes = free_bytes // topology.ranks_on_gpu(self.device.index)
+        return FreeMemory(f"{self.device}, {properties.name}", share_bytes, holders=holders)
+
+    def fingerprint(self) -> dict[str, str | None]:
+        driver = read_driver()
+        return {
+            "hardware": torch.cuda.get_device_name(self.device),
+            "card": str(torch.cuda.get_device_properties(self.device).uuid),  # since one of a kind can be faulty
+            "driver": driver.version if driver else None,
+        } | {package: package_version(package) for package in ("triton", "flashinfer-python")}
+
+    def _require_flashinfer(self, settings: EngineSettings, config: ModelConfig) -> None:
+        """Refuses a model that FlashInfer cannot serve on every rank. A draft that it cannot is left to Triton."""
+        cache_dtype = self.dtype(settings, config) if settings.precision.kv_cache_dtype == "auto" else "float8_e4m3fn"
+        for heads, kv_heads in split_heads(config.heads, config.kv_heads, settings.topology.shard_ranks):
+            shape = AttentionShape(heads.size, kv_heads.size, config.head_dim, config.attention_scale, None)
+            if found := "latent attention" if config.latent else unsupported_reason(shape, getattr(torch, cache_dtype)):
+                raise LaunchError(
+                    f"--attention-backend flashinfer cannot serve {found}. Leave the flag out, or give it `triton`."
+                )
 
 
-def _gpu_kernels(settings: EngineSettings, tuning: Tuning) -> Kernels:
-    from shoal_kernels.gpu import GpuKernels  # Triton exists on Linux only.
+def backend_for(device: torch.device | str) -> Backend:
+    device = torch.device(device)
+    return CudaBackend(device) if device.type == "cuda" else CpuBackend(device)
 
-    wins = {"triton": {}, "flashinfer": flashinfer_throughout(), None: tuning.flashinfer_wins}
-    return GpuKernels(
-        fused_projections=bool(settings.enable_fused_projections),
-        dependent_launch=bool(settings.enable_dependent_launch),
-        tiles=tuning.tiles,
-        flashinfer_wins=wins[settings.attention_backend],
-    )
+
+def _but_for(plain_ops: Sequence[str], tuned: Kernels) -> Kernels:
+    return SwappedKernels(tuned, plain_ops) if plain_ops else tuned

@@ -57,12 +57,14 @@ class _GraphCapture(Capture):
         return replay
 
 
-def choose_capture(device: torch.device, *, record_on_cpu: bool) -> Capture:
-    if device.type == "cuda":
-        # Torch frees a stream's cuBLAS workspace along with any graph that was captured on that stream. So graphs that
-        # may end at different times cannot share one, as they would by default.
-        return _GraphCapture(partial(_cuda_graph, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)))
-    return _GraphCapture(recording) if record_on_cpu else Capture()
+def recorded_capture() -> Capture:
+    return _GraphCapture(recording)
+
+
+def cuda_capture(device: torch.device) -> Capture:
+    # Torch frees a stream's cuBLAS workspace along with any graph that was captured on that stream. So graphs that
+    # may end at different times cannot share one, as they would by default.
+    return _GraphCapture(partial(_cuda_graph, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)))
 
 
 @contextmanager

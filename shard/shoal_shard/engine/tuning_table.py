@@ -57,10 +57,11 @@ class UnusableTable(Exception):
 def subject_of(settings: EngineSettings, config: ModelConfig, dtype: str, card: str) -> Subject:
     # A fine-tuned model shares its base's table. Which layers are packed is known only once the weights are here.
     sizes = replace(config, packing=None, eos_token_ids=(), dtype=dtype)
-    form = config.packing.form if config.packing else settings.quantization
-    kv_dtype = "auto" if settings.kv_cache_dtype == "auto" else "fp8"
-    flags = f"--tp {settings.tp} --dp {settings.pod_shards} --ep-size {settings.ep_size} --dtype {dtype}"
-    flags += f" --kv-cache-dtype {kv_dtype} --page-size {settings.page_size}"
+    precision, topology = settings.precision, settings.topology
+    form = config.packing.form if config.packing else precision.quantization
+    kv_dtype = "auto" if precision.kv_cache_dtype == "auto" else "fp8"
+    flags = f"--tp {topology.tp} --dp {topology.pod_shards} --ep-size {topology.ep_size} --dtype {dtype}"
+    flags += f" --kv-cache-dtype {kv_dtype} --page-size {settings.limits.page_size}"
     software = f"kernels {source_digest(shoal_kernels)}, torch {version('torch')}, Triton {version('triton')}"
     return Subject(card, f"{config.architecture} {digest(repr((sizes, form)))}", flags, software)
 
@@ -106,7 +107,7 @@ def decode(text: str | bytes, subject: Subject) -> Tuning:
 
 
 def table_path(settings: EngineSettings, subject: Subject) -> Path:
-    return Path(os.path.expanduser(settings.tuning_table or subject.default_path))  # noqa: PTH111 (never raises)
+    return Path(os.path.expanduser(settings.kernels.tuning_table or subject.default_path))  # noqa: PTH111 (never raises)
 
 
 def read_table(path: Path, subject: Subject) -> Tuning:

@@ -5,37 +5,37 @@ import socket
 
 import psutil
 
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import Topology
 from shoal_shard.errors import LaunchError
 
 
-def internal_host(settings: EngineSettings) -> str:
+def internal_host(topology: Topology) -> str:
     """Loopback on one node. Otherwise the address that reaches node 0, unless one was given."""
-    if settings.nnodes == 1:
+    if topology.nnodes == 1:
         return "127.0.0.1"
-    host, port = settings.meeting_point()
-    target = settings.advertise_host or host
+    host, port = topology.meeting_point()
+    target = topology.advertise_host or host
     try:
         family, kind, _, _, address = socket.getaddrinfo(target, port, type=socket.SOCK_DGRAM)[0]
-        if settings.advertise_host:
+        if topology.advertise_host:
             interface_of(str(address[0]))  # refuses another machine's address
             return str(address[0])
         with socket.socket(family, kind) as probe:
             probe.connect(address)  # On a datagram socket this only looks up the route.
             return str(probe.getsockname()[0])
     except OSError as error:
-        flag = "--advertise-host" if settings.advertise_host else "--dist-init-addr"
+        flag = "--advertise-host" if topology.advertise_host else "--dist-init-addr"
         raise LaunchError(f"Cannot reach {target!r}, the host in {flag}: {error.strerror}.") from None
 
 
-def published_host(settings: EngineSettings, host: str) -> str:
+def published_host(topology: Topology, host: str) -> str:
     """Where others reach a listener that is bound to `host`, which may stand for every interface."""
     try:
         if not ipaddress.ip_address(host.strip("[]")).is_unspecified:
             return host
     except ValueError:
         return host
-    return settings.advertise_host or (internal_host(settings) if settings.nnodes > 1 else socket.gethostname())
+    return topology.advertise_host or (internal_host(topology) if topology.nnodes > 1 else socket.gethostname())
 
 
 def interface_of(host: str) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import uuid
 from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from types import ModuleType
 
@@ -23,6 +24,13 @@ def source_digest(package: ModuleType) -> str:
     (folder,) = map(Path, package.__path__)
     sources = sorted(path for pattern in ("*.py", "*.[ch]") for path in folder.rglob(pattern))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+def package_version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -10,8 +10,9 @@ from shoal_kernels.interface import WorkLimits
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.capacity import Capacity, resolve_capacity
 from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.traits import DeviceTraits
 from shoal_shard.device.groups import choose_groups, token_bytes
-from shoal_shard.engine.backend import choose_dtype, require_flashinfer, select_kernels
+from shoal_shard.engine.backend import Backend
 from shoal_shard.engine.scores import SCORED_AT_ONCE
 from shoal_shard.engine.tuning_table import UNTUNED, Tuning
 from shoal_shard.layers.cache import attention_shapes, paged
@@ -23,35 +24,26 @@ from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.proof.trials import Samples, proof_bytes
 from shoal_shard.scheduler.rows import RowLayout
 
-# Allowances for what CUDA takes outside any tensor. A start on a GPU logs how the plan compares with the truth.
-_LIBRARY_BYTES = 256 * 2**20  # cuBLAS's workspaces, and kernels that are loaded on first use
-_GRAPH_BYTES, _GRAPH_LAYER_BYTES = 2 * 2**20, 128 * 2**10  # the driver's copy of one batch size's graphs
-_PIECE_BYTES = 256 * 2**10  # and of one piece, which is a graph of about one layer
-_SEGMENT_BYTES = 2 * 2**20  # PyTorch rounds large blocks up to this
-_OPEN_SEGMENTS_BYTES = 64 * 2**20  # and packs smaller ones into segments that are partly empty
-
 _TOKEN_INDEX_BYTES = 64  # each token's row, position, slot and id, and the temporaries that derive them
 TELLING_LAYERS = 4  # enough to meet every kind of layer
 
 
 def meta_parts(
-    settings: EngineSettings, config: ModelConfig, layout: Layout, *, on_gpu: bool, tuning: Tuning = UNTUNED
+    settings: EngineSettings, config: ModelConfig, layout: Layout, backend: Backend, tuning: Tuning = UNTUNED
 ) -> Parts:
-    dtype = getattr(torch, choose_dtype(settings, config, on_gpu=on_gpu))
-    if on_gpu and settings.attention_backend == "flashinfer":
-        require_flashinfer(settings, config, dtype)
-    kernels = select_kernels(settings, dtype, on_gpu, tuning)
-    context_length = min(settings.context_length or config.max_context, config.max_context)
-    positions = resolve_capacity(settings, context_length, on_gpu=on_gpu).row_length
-    flags = settings.ep_size, settings.quantization, settings.kv_cache_dtype
+    dtype, kernels = getattr(torch, backend.dtype(settings, config)), backend.kernels(settings, config, tuning)
+    positions = resolve_capacity(
+        settings, settings.limits.context_within(config.max_context), backend.traits
+    ).row_length
+    flags = settings.topology.ep_size, settings.precision.quantization, settings.precision.kv_cache_dtype
     return Parts(kernels, layout, dtype, torch.device("meta"), positions, *flags)
 
 
 class RankSizer:
     """Sizes one rank for any capacity up to the context of `parts`."""
 
-    def __init__(self, config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts, *, on_gpu: bool) -> None:
-        self._config, self._parts, self._on_gpu = config, parts, on_gpu
+    def __init__(self, config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts, traits: DeviceTraits) -> None:
+        self._config, self._parts, self._traits = config, parts, traits
         self._model = build_model(config, parts)
         self._models = [self._model, draft.build(parts, self._model)] if draft else [self._model]
         self._paged = [layer for model in self._models for layer in paged(model.caches)]
@@ -62,7 +54,8 @@ class RankSizer:
         self._pod_shards = parts.layout.pod.size // parts.layout.shard.size
         self._layer_bytes = cache(self._model.activation_bytes)  # It walks every layer, and a search asks often.
         sizes = [parameter.nbytes for parameter in {each for model in self._models for each in model.parameters()}]
-        self._rounding_bytes = sum(-size % _SEGMENT_BYTES for size in sizes if size > _SEGMENT_BYTES // 2)
+        segment_bytes = traits.allowances.segment_bytes
+        self._rounding_bytes = sum(-size % segment_bytes for size in sizes if size > segment_bytes // 2)
 
     def footprint(self, capacity: Capacity) -> Footprint:
         rows, table_entries = capacity.running_requests, RowLayout(capacity).size
@@ -75,9 +68,8 @@ class RankSizer:
         workspace_bytes = self._workspace_bytes(capacity, capacity.step_tokens, rows)
         # Blocks that one stage frees do not always suit the next.
         slack_bytes = activation_bytes // 2
-        if self._on_gpu:
-            workspace_bytes += _LIBRARY_BYTES
-            slack_bytes += self._rounding_bytes + _OPEN_SEGMENTS_BYTES
+        workspace_bytes += self._traits.allowances.library_bytes
+        slack_bytes += self._rounding_bytes + self._traits.allowances.open_segments_bytes
         buffer_bytes = 4 * (table_entries + capacity.draws * (self._config.vocab_size + 5))
         if capacity.token_buckets:
             shape, tokens = self._paged[0].attention, capacity.token_buckets[-1]
@@ -87,8 +79,8 @@ class RankSizer:
             buffer_bytes += tokens * shape.heads * widths * self._parts.dtype.itemsize
         if capacity.drafts:
             buffer_bytes += self._hidden_bytes(capacity.step_tokens + rows + 1) + _tree_bytes(capacity, rows)
-        graph_bytes = self._graph_bytes(capacity) if self._on_gpu and capacity.buckets else 0
-        if self._on_gpu:
+        graph_bytes = self._graph_bytes(capacity) if self._traits.device_graphs and capacity.buckets else 0
+        if self._traits.own_memory:
             # The proof borrows the room of what is made after it. Only a launch with very small steps has too little.
             room_bytes = buffer_bytes + graph_bytes + activation_bytes
             slack_bytes += max(0, proof_bytes(self._samples, self._parts, capacity) - room_bytes)
@@ -149,8 +141,13 @@ class RankSizer:
         layers = self._config.layers + draft_passes
         if capacity.token_buckets:
             pool_bytes += self._layer_bytes(capacity.token_buckets[-1], capacity.token_buckets[-1] * self._pod_shards)
-        piece_bytes = len(capacity.token_buckets) * (self._config.layers + 1) * _PIECE_BYTES
-        return pool_bytes + piece_bytes + len(capacity.buckets) * (_GRAPH_BYTES + layers * _GRAPH_LAYER_BYTES)
+        allowed = self._traits.allowances
+        piece_bytes = len(capacity.token_buckets) * (self._config.layers + 1) * allowed.piece_bytes
+        return (
+            pool_bytes
+            + piece_bytes
+            + len(capacity.buckets) * (allowed.graph_bytes + layers * allowed.graph_layer_bytes)
+        )
 
 
 def _tree_bytes(capacity: Capacity, rows: int) -> int:
@@ -163,21 +160,23 @@ def size_ranks(
     settings: EngineSettings,
     config: ModelConfig,
     draft: DraftCheckpoint | None,
-    *,
-    on_gpu: bool,
+    backend: Backend,
     tuning: Tuning = UNTUNED,
 ) -> list[RankSizer]:
     """A sizer for every rank. Ranks whose first layers have the same shapes share one, which saves building each."""
     first_layers = replace(config, layers=min(config.layers, TELLING_LAYERS))
     by_split: dict[tuple[torch.Size, ...], RankSizer] = {}
     sizers = []
-    for rank in range(settings.ranks):
-        layout = Layout(Group(rank % settings.shard_ranks, settings.shard_ranks), Group(rank, settings.tp))
-        parts = meta_parts(settings, config, layout, on_gpu=on_gpu, tuning=tuning)
+    for rank in range(settings.topology.ranks):
+        layout = Layout(
+            Group(rank % settings.topology.shard_ranks, settings.topology.shard_ranks),
+            Group(rank, settings.topology.tp),
+        )
+        parts = meta_parts(settings, config, layout, backend, tuning)
         target = build_model(first_layers, parts)
         models = [target, draft.build(parts, target)] if draft else [target]
         shapes = tuple(parameter.shape for model in models for parameter in model.parameters())
         if shapes not in by_split:
-            by_split[shapes] = RankSizer(config, draft, parts, on_gpu=on_gpu)
+            by_split[shapes] = RankSizer(config, draft, parts, backend.traits)
         sizers.append(by_split[shapes])
     return sizers

@@ -3,47 +3,39 @@
 import os
 
 from shoal_shard.config.settings import EngineSettings
-from shoal_shard.config.sizes import parse_free_memory
+from shoal_shard.config.sizes import FreeMemory, parse_free_memory
+from shoal_shard.config.traits import CPU, CUDA, DeviceTraits
 from shoal_shard.errors import LaunchError
 from shoal_shard.host.memory import host_free_bytes
 from shoal_shard.host.nvml import describe_holders, read_driver, visible_gpus
-from shoal_shard.memory.plan import FreeMemory
-
-# Allowances for what a rank takes before it plans. A real start measures instead.
-CUDA_CONTEXT_BYTES = 640 * 2**20
-COMMUNICATION_BYTES = 768 * 2**20
-PROCESS_BYTES = 384 * 2**20
 
 
-def foresee_free_memory(settings: EngineSettings) -> tuple[list[FreeMemory], bool]:
-    """Each rank's memory, and whether it is on a GPU. Other nodes are taken to be like this one."""
-    if settings.free_memory:
-        on_gpu = settings.device != "cpu"
-        sizes = parse_free_memory(settings.free_memory, settings.ranks)
-        return [FreeMemory("a GPU" if on_gpu else "the CPU", size) for size in sizes], on_gpu
-    local = len(settings.local_ranks)
-    driver = None if settings.device == "cpu" else read_driver()
-    gpus = visible_gpus(driver.gpus, os.environ) if driver else []
-    if not gpus and settings.device != "cuda":
+def foresee_free_memory(settings: EngineSettings) -> tuple[list[FreeMemory], DeviceTraits]:
+    """Each rank's memory, and its kind of device. Other nodes are taken to be like this one."""
+    topology = settings.topology
+    if settings.limits.free_memory:
+        name, traits = ("the CPU", CPU) if topology.device == "cpu" else ("a GPU", CUDA)
         return [
-            FreeMemory("the CPU", host_free_bytes() // (local * settings.replicas), PROCESS_BYTES)
-        ] * settings.ranks, False
+            FreeMemory(name, size) for size in parse_free_memory(settings.limits.free_memory, topology.ranks)
+        ], traits
+    driver = None if topology.device == "cpu" else read_driver()
+    gpus = visible_gpus(driver.gpus, os.environ) if driver else []
+    if not gpus and topology.device != "cuda":
+        share_bytes = host_free_bytes() // topology.ranks_on_node
+        return [FreeMemory("the CPU", share_bytes, CPU.allowances.runtime_bytes)] * topology.ranks, CPU
     advice = "--free-memory plans for GPUs that are not here, as in --free-memory 79GiB."
-    if (needed := -(-local * settings.replicas // settings.ranks_per_gpu)) > len(gpus):
-        raise LaunchError(f"This node's ranks need {needed} GPUs, and {len(gpus)} are visible. {advice}")
-    runtime_bytes = CUDA_CONTEXT_BYTES + (COMMUNICATION_BYTES if settings.ranks > 1 else 0)
+    if topology.gpus_on_node > len(gpus):
+        raise LaunchError(f"This node's ranks need {topology.gpus_on_node} GPUs, and {len(gpus)} are visible. {advice}")
+    runtime_bytes = CUDA.allowances.runtime_bytes + (CUDA.allowances.communication_bytes if topology.ranks > 1 else 0)
     free = []
-    for rank in range(local * settings.replicas):
-        index = rank // settings.ranks_per_gpu
+    for rank in range(topology.ranks_on_node):
+        index = rank // topology.ranks_per_gpu
         gpu = gpus[index]
         if gpu.free_bytes is None:
             raise LaunchError(f"NVML does not say how much of cuda:{index} is free, as happens under MIG. {advice}")
-        share_bytes = gpu.free_bytes // ranks_on_gpu(settings, index)
+        share_bytes = gpu.free_bytes // topology.ranks_on_gpu(index)
         free.append(FreeMemory(f"cuda:{index}, {gpu.name}", share_bytes, runtime_bytes, describe_holders(gpu)))
     # Each replica makes a plan of its own, and the launch needs the tightest of them to fit.
+    local = len(topology.local_ranks)
     replicas = [free[first : first + local] for first in range(0, len(free), local)]
-    return min(replicas, key=lambda ranks: min(has.free_bytes for has in ranks)) * settings.nnodes, True
-
-
-def ranks_on_gpu(settings: EngineSettings, index: int) -> int:
-    return min(settings.ranks_per_gpu, len(settings.local_ranks) * settings.replicas - index * settings.ranks_per_gpu)
+    return min(replicas, key=lambda ranks: min(has.free_bytes for has in ranks)) * topology.nnodes, CUDA

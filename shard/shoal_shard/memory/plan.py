@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from shoal_shard.config.capacity import Capacity, Windows, resolve_capacity
-from shoal_shard.config.settings import EngineSettings
-from shoal_shard.config.sizes import show_bytes
+from shoal_shard.config.settings import EngineSettings, Limits
+from shoal_shard.config.sizes import FreeMemory, show_bytes
+from shoal_shard.config.traits import DeviceTraits
 from shoal_shard.errors import LaunchError
 from shoal_shard.scheduler.rows import RowLayout
 
@@ -32,16 +33,6 @@ class Footprint:
     def fixed_bytes(self) -> int:
         """Everything but the pool."""
         return sum(astuple(self)) - self.kv_token_bytes
-
-
-@dataclass(frozen=True)
-class FreeMemory:
-    """What one rank has."""
-
-    device: str
-    free_bytes: int
-    runtime_bytes: int = 0  # the CUDA context and communication buffers, where they are still to come out of that
-    holders: str = ""  # who has the rest of the device, in words
 
 
 @dataclass(frozen=True)
@@ -82,30 +73,28 @@ def plan_launch(
     max_context: int,
     measure: Measure,
     free: Sequence[FreeMemory],
+    traits: DeviceTraits,
     windows: Windows = (None,),
-    *,
-    on_gpu: bool,
 ) -> MemoryPlan:
     """Plans for the context that was asked for, or else for the longest of the model's that fits."""
+    limits = settings.limits
 
     def plan(context_length: int) -> MemoryPlan:
-        capacity = replace(resolve_capacity(settings, context_length, on_gpu=on_gpu), windows=windows)
-        return plan_memory(settings, capacity, measure(capacity), free, on_gpu=on_gpu)
+        capacity = replace(resolve_capacity(settings, context_length, traits), windows=windows)
+        return plan_memory(settings, capacity, measure(capacity), free, traits)
 
-    if (settings.context_length or 0) > max_context:
+    if (limits.context_length or 0) > max_context:
         raise LaunchError(
-            f"--context-length {settings.context_length} is beyond the model's {max_context:,} tokens, past which its "
+            f"--context-length {limits.context_length} is beyond the model's {max_context:,} tokens, past which its "
             "positions are untrained and its output degrades. Lower it, or, if the model's authors give a "
             "`rope_scaling` for longer contexts, add that to config.json."
         )
-    whole = plan(settings.context_length or max_context)
-    if whole.fits or settings.context_length:
+    whole = plan(limits.context_length or max_context)
+    if whole.fits or limits.context_length:
         return whole
     # A shorter context also shrinks the row table and the workspaces, so each length is planned afresh.
-    page = settings.page_size
-    limit = (
-        settings.max_total_tokens // page * page - whole.capacity.overhang if settings.max_total_tokens else max_context
-    )
+    page = limits.page_size
+    limit = limits.max_total_tokens // page * page - whole.capacity.overhang if limits.max_total_tokens else max_context
     least = max(min(LEAST_CONTEXT, limit) // page * page, page, 2)
     lengths = range(least, max_context, page)
     shortest = plan(least) if lengths else whole
@@ -125,18 +114,17 @@ def plan_memory(
     capacity: Capacity,
     needs: Sequence[Footprint],
     free: Sequence[FreeMemory],
-    *,
-    on_gpu: bool,
+    traits: DeviceTraits,
 ) -> MemoryPlan:
     """The tightest rank sizes the pool, which must hold at least one request of the full context."""
-    page, least_pages = capacity.page_size, capacity.request_pages
-    budgets = [int(max(has.free_bytes - has.runtime_bytes, 0) * settings.mem_fraction_static) for has in free]
+    limits, page, least_pages = settings.limits, capacity.page_size, capacity.request_pages
+    budgets = [int(max(has.free_bytes - has.runtime_bytes, 0) * limits.mem_fraction_static) for has in free]
     affordable_pages = min(
         max(budget - need.fixed_bytes, 0) // (need.kv_token_bytes * page)
         for need, budget in zip(needs, budgets, strict=True)
     )
     addressable_pages = (_INT32_VALUES // page - 1) // len(capacity.windows)
-    pages = min(affordable_pages, _wanted_pages(settings, capacity, needs, on_gpu), addressable_pages)
+    pages = min(affordable_pages, _wanted_pages(limits, capacity, needs, traits), addressable_pages)
     ranks = tuple(
         RankPlan(
             need,
@@ -148,23 +136,23 @@ def plan_memory(
         for need, has, budget in zip(needs, free, budgets, strict=True)
     )
     notes = []
-    if settings.max_total_tokens and pages < settings.max_total_tokens // page:
-        notes.append(f"--max-total-tokens {settings.max_total_tokens} cannot be met: memory allows {pages * page:,}.")
-    if on_gpu and (flag := settings.host_reading_flag) and not settings.disable_cuda_graph:
+    if limits.max_total_tokens and pages < limits.max_total_tokens // page:
+        notes.append(f"--max-total-tokens {limits.max_total_tokens} cannot be met: memory allows {pages * page:,}.")
+    if traits.device_graphs and (flag := settings.kernels.host_reading_flag) and not settings.graphs.disable_cuda_graph:
         notes.append(f"Graphs are off, because {flag} reads tensors on the host, which a CUDA graph cannot do.")
-        if settings.enable_piecewise_cuda_graph:
+        if settings.graphs.enable_piecewise_cuda_graph:
             notes.append("--enable-piecewise-cuda-graph therefore has no effect.")
     return MemoryPlan(capacity, pages, ranks, _refusal(capacity, pages, ranks), tuple(notes))
 
 
-def _wanted_pages(settings: EngineSettings, capacity: Capacity, needs: Sequence[Footprint], on_gpu: bool) -> int:
-    if settings.max_total_tokens:
-        return settings.max_total_tokens // capacity.page_size
-    if on_gpu:
+def _wanted_pages(limits: Limits, capacity: Capacity, needs: Sequence[Footprint], traits: DeviceTraits) -> int:
+    if limits.max_total_tokens:
+        return limits.max_total_tokens // capacity.page_size
+    if traits.own_memory:
         return _INT32_VALUES  # Pages that the running requests leave over are the prefix cache.
     modest_tokens = CPU_POOL_BYTES // sum(need.kv_token_bytes for need in needs)
     return min(
-        capacity.pages_for(max(modest_tokens, (settings.context_length or LEAST_CONTEXT) + capacity.overhang)),
+        capacity.pages_for(max(modest_tokens, (limits.context_length or LEAST_CONTEXT) + capacity.overhang)),
         capacity.running_requests * capacity.request_pages,
     )
 

@@ -1,17 +1,17 @@
 """Plans every rank of a launch from one process, which needs neither the weights nor the devices."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.packing import choose_packing
 from shoal_shard.config.capacity import Capacity
-from shoal_shard.config.settings import EngineSettings
-from shoal_shard.engine.backend import choose_dtype
+from shoal_shard.config.settings import EngineSettings, Graphs, Limits
+from shoal_shard.config.sizes import FreeMemory
+from shoal_shard.engine.backend import Backend
 from shoal_shard.engine.tuning_table import UNTUNED, Tuning
 from shoal_shard.memory.footprint import RankSizer, size_ranks
-from shoal_shard.memory.plan import Footprint, FreeMemory, MemoryPlan, plan_launch
+from shoal_shard.memory.plan import Footprint, MemoryPlan, plan_launch
 from shoal_shard.memory.remedies import Remedy, find_remedies
 from shoal_shard.models.draft import DraftCheckpoint
 
@@ -29,30 +29,28 @@ _NOT_IN_THE_MODEL = (
 
 class Planner:
     def __init__(
-        self, config: ModelConfig, draft: DraftCheckpoint | None, *, on_gpu: bool, tuning: Tuning = UNTUNED
+        self, config: ModelConfig, draft: DraftCheckpoint | None, backend: Backend, tuning: Tuning = UNTUNED
     ) -> None:
-        self._config, self._draft, self._on_gpu, self._tuning = config, draft, on_gpu, tuning
+        self._config, self._draft, self._backend, self._tuning = config, draft, backend, tuning
         self._sizers: dict[EngineSettings, list[RankSizer]] = {}
 
     def plan(self, settings: EngineSettings, free: Sequence[FreeMemory]) -> MemoryPlan:
-        same: dict[str, Any] = {name: getattr(EngineSettings, name) for name in _NOT_IN_THE_MODEL}
+        same: dict[str, Any] = {name: (vars(Limits()) | vars(Graphs()))[name] for name in _NOT_IN_THE_MODEL}
         # Naming the type or the packing that the model has anyway changes nothing in it either.
-        same["dtype"] = choose_dtype(settings, self._config, on_gpu=self._on_gpu)
+        same["dtype"] = self._backend.dtype(settings, self._config)
         if packing := self._config.packing:
-            choose_packing(packing, settings.quantization)  # It refuses a contradiction.
-            same["quantization"] = None if self._draft is None else settings.quantization
-        shaping = replace(settings, **same)
+            choose_packing(packing, settings.precision.quantization)  # It refuses a contradiction.
+            same["quantization"] = None if self._draft is None else settings.precision.quantization
+        shaping = settings.with_flags(**same)
         if shaping not in self._sizers:
-            self._sizers[shaping] = size_ranks(
-                shaping, self._config, self._draft, on_gpu=self._on_gpu, tuning=self._tuning
-            )
+            self._sizers[shaping] = size_ranks(shaping, self._config, self._draft, self._backend, self._tuning)
         sizers = self._sizers[shaping]
 
         def measure(capacity: Capacity) -> list[Footprint]:
             distinct = {sizer: sizer.footprint(capacity) for sizer in set(sizers)}
             return [distinct[sizer] for sizer in sizers]
 
-        return plan_launch(settings, self._config.max_context, measure, free, sizers[0].windows, on_gpu=self._on_gpu)
+        return plan_launch(settings, self._config.max_context, measure, free, self._backend.traits, sizers[0].windows)
 
     def remedies(self, settings: EngineSettings, plan: MemoryPlan) -> list[Remedy]:
-        return [] if plan.fits else find_remedies(settings, plan, self.plan, on_gpu=self._on_gpu)
+        return [] if plan.fits else find_remedies(settings, plan, self.plan, self._backend.traits)

@@ -1,12 +1,14 @@
 """Changes to a launch that does not fit, each one planned before it is offered."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings, as_flag
+from shoal_shard.config.sizes import FreeMemory
+from shoal_shard.config.traits import DeviceTraits
 from shoal_shard.errors import LaunchError
-from shoal_shard.memory.plan import LEAST_CONTEXT, FreeMemory, MemoryPlan
+from shoal_shard.memory.plan import LEAST_CONTEXT, MemoryPlan
 
 Change = dict[str, Any]  # settings by name
 Replan = Callable[[EngineSettings, Sequence[FreeMemory]], MemoryPlan]
@@ -37,39 +39,41 @@ def _smaller_chunk(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
 
 
 def _fewer_requests(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    counts = _halves(plan.capacity.running_requests * settings.pod_shards, settings.pod_shards)
+    counts = _halves(plan.capacity.running_requests * settings.topology.pod_shards, settings.topology.pod_shards)
     return [{"max_running_requests": count} for count in counts]
 
 
 def _fewer_graphs(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
     if buckets := plan.capacity.token_buckets:  # Then --disable-cuda-graph would contradict a flag that is set.
-        sizes = _halves(buckets[-1] * settings.pod_shards, 16)
+        sizes = _halves(buckets[-1] * settings.topology.pod_shards, 16)
         # A tuning table may have turned them on, and the limit is refused without the flag.
         return [{"piecewise_cuda_graph_max_tokens": tokens, "enable_piecewise_cuda_graph": True} for tokens in sizes]
     return [{"disable_cuda_graph": True}] if plan.ranks[0].need.graph_bytes else []
 
 
 def _higher_fraction(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    return [{"mem_fraction_static": share} for share in (0.9, 0.95, 0.98) if share > settings.mem_fraction_static]
+    return [
+        {"mem_fraction_static": share} for share in (0.9, 0.95, 0.98) if share > settings.limits.mem_fraction_static
+    ]
 
 
 def _larger_pool(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    tokens = plan.capacity.request_pages * settings.page_size
-    return [{"max_total_tokens": tokens}] if (settings.max_total_tokens or tokens) < tokens else []
+    tokens = plan.capacity.request_pages * settings.limits.page_size
+    return [{"max_total_tokens": tokens}] if (settings.limits.max_total_tokens or tokens) < tokens else []
 
 
 def _narrower_dtype(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    return [{"dtype": "bfloat16"}] if settings.dtype in ("auto", "float32") else []
+    return [{"dtype": "bfloat16"}] if settings.precision.dtype in ("auto", "float32") else []
 
 
 def _fp8_cache(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
     # Trying it means building the model again, which is pointless where the weights alone are too large.
     hopeless = any(rank.need.weight_bytes > rank.budget_bytes for rank in plan.ranks)
-    return [{"kv_cache_dtype": "fp8"}] if settings.kv_cache_dtype == "auto" and not hopeless else []
+    return [{"kv_cache_dtype": "fp8"}] if settings.precision.kv_cache_dtype == "auto" and not hopeless else []
 
 
 def _fp8_weights(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    return [{"quantization": "fp8"}] if settings.quantization is None else []
+    return [{"quantization": "fp8"}] if settings.precision.quantization is None else []
 
 
 # Each lists the values of one knob, mildest first. A new way to save memory is one more entry.
@@ -79,16 +83,16 @@ _LOSSY_KNOBS = (_narrower_dtype, _fp8_cache, _fp8_weights)
 
 
 def _more_gpus(settings: EngineSettings) -> Iterator[Change]:
-    per_node = max(len(settings.local_ranks), _GPUS_PER_NODE)
-    tp = settings.tp
+    per_node = max(len(settings.topology.local_ranks), _GPUS_PER_NODE)
+    tp = settings.topology.tp
     while (tp := 2 * tp) <= _MOST_RANKS:
-        nodes = settings.nnodes
+        nodes = settings.topology.nnodes
         while tp > nodes * per_node:
             nodes *= 2
-        yield {"tp": tp} | ({"nnodes": nodes} if nodes > settings.nnodes else {})
+        yield {"tp": tp} | ({"nnodes": nodes} if nodes > settings.topology.nnodes else {})
 
 
-def find_remedies(settings: EngineSettings, plan: MemoryPlan, replan: Replan, *, on_gpu: bool) -> list[Remedy]:
+def find_remedies(settings: EngineSettings, plan: MemoryPlan, replan: Replan, traits: DeviceTraits) -> list[Remedy]:
     """For each knob, the mildest change that fits. Where none does alone, the mildest turn of all of them."""
 
     def first_fit(changes: Iterable[Change]) -> list[Remedy]:
@@ -107,7 +111,7 @@ def find_remedies(settings: EngineSettings, plan: MemoryPlan, replan: Replan, *,
     remedies = [remedy for ladder in ladders for remedy in climb(ladder, {})] or climb(bundles, {})
     for knob in _LOSSY_KNOBS:
         remedies += first_fit(knob(settings, plan))
-    if on_gpu:  # On the CPU, more ranks would only share the same memory.
+    if traits.own_memory:  # On the CPU, more ranks would only share the same memory.
         remedies += first_fit(_more_gpus(settings))
         for layout in _more_gpus(settings):
             remedies = remedies or climb(bundles, layout)
@@ -118,13 +122,11 @@ def _attempt(settings: EngineSettings, change: Change, plan: MemoryPlan, replan:
     free = [rank.free for rank in plan.ranks]
     # The free memory is passed in, and the address plays no part in a plan; both need only be valid.
     try:
-        address = settings.dist_init_addr or ("node0:1" if "nnodes" in change else None)
-        changed = replace(settings, **change, free_memory=None, dist_init_addr=address)
-        added_ranks = changed.ranks - settings.ranks
+        address = settings.topology.dist_init_addr or ("node0:1" if "nnodes" in change else None)
+        changed = settings.with_flags(**change, free_memory=None, dist_init_addr=address)
+        added_ranks = changed.topology.ranks - settings.topology.ranks
         attempt = replan(changed, free + [min(free, key=lambda has: has.free_bytes)] * added_ranks)
     except (ValueError, LaunchError):  # Another flag forbids it, or the model cannot be split that way.
         return None
-    flags = " ".join(
-        f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}" for name, value in change.items()
-    )
+    flags = " ".join(f"{as_flag(name)}{'' if value is True else f' {value}'}" for name, value in change.items())
     return Remedy(flags, attempt.capacity.context_length, attempt.kv_tokens, added_ranks) if attempt.fits else None

@@ -34,9 +34,9 @@ class DraftCheckpoint:
 
 def find_draft(settings: EngineSettings, config: ModelConfig) -> DraftCheckpoint | None:
     """None unless the drafts come from a model."""
-    nextn = settings.speculative_algorithm == "NEXTN"
-    if (path := settings.speculative_draft_model_path) is None:
-        return DraftCheckpoint(settings.model_path, None, config, nextn) if nextn else None
+    nextn = settings.speculation.speculative_algorithm == "NEXTN"
+    if (path := settings.speculation.speculative_draft_model_path) is None:
+        return DraftCheckpoint(settings.model.model_path, None, config, nextn) if nextn else None
     try:
         draft_folder = locate(path, weights=False)
         draft = read_config(draft_folder)

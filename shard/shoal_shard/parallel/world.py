@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from shoal.v1.launch_pb2 import RankLaunch
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import Topology
+from shoal_shard.config.traits import TRAITS
 from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.group import Group, Layout
 
@@ -42,60 +43,58 @@ class World:
         return [bytes(codes[:length]).decode() for codes, length in zip(everyone, lengths, strict=True)]
 
 
-def choose_device(settings: EngineSettings, rank: int, replica: int) -> torch.device:
-    local = settings.local_ranks
-    on_node = len(local) * settings.replicas
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+def choose_device(topology: Topology, rank: int, replica: int) -> torch.device:
+    local, on_node, needed = topology.local_ranks, topology.ranks_on_node, topology.gpus_on_node
+    if topology.device == "cpu" or (topology.device == "auto" and not torch.cuda.is_available()):
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // on_node))
         return torch.device("cpu")
-    needed = -(-on_node // settings.ranks_per_gpu)
     if needed > torch.cuda.device_count():
         raise LaunchError(
             f"This node has {on_node} ranks, which need {needed} GPUs, but torch sees {torch.cuda.device_count()}. "
             "Check CUDA_VISIBLE_DEVICES and `shoal doctor`, lower --tp, or use --device cpu."
         )
-    device = torch.device("cuda", (replica * len(local) + local.index(rank)) // settings.ranks_per_gpu)
+    device = torch.device("cuda", (replica * len(local) + local.index(rank)) // topology.ranks_per_gpu)
     torch.cuda.set_device(device)
     return device
 
 
-def join_world(settings: EngineSettings, rank: int, device: torch.device, launch: RankLaunch) -> World:
-    if settings.ranks == 1:
+def join_world(topology: Topology, rank: int, device: torch.device, launch: RankLaunch) -> World:
+    if topology.ranks == 1:
         return World(rank, device, Layout(), Group(), Group())
     # Left to themselves, gloo and NCCL listen on whatever the host name resolves to.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", launch.interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={launch.interface}")
     # Otherwise NCCL takes each algorithm's buffers when it is first used, which is after free memory has been read.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
-    if settings.ranks_per_gpu > 1:
+    if topology.ranks_per_gpu > 1:
         # NCCL refuses two ranks on one card unless it takes them for different hosts.
         os.environ |= {"NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}", "NCCL_IB_DISABLE": "1"}
     store = dist.TCPStore(  # type: ignore[attr-defined, unused-ignore]
         launch.welcome.store_host,
         launch.welcome.store_port,
-        settings.ranks,
+        topology.ranks,
         is_master=rank == 0,
         timeout=_BACKSTOP,
         master_listen_fd=launch.store_fd if rank == 0 else None,  # A socket of its own would bind every interface.
     )
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=settings.ranks, timeout=_BACKSTOP)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    hosts, pod = (_split(rank, settings.ranks, settings.ranks, each) for each in ("gloo", backend))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=topology.ranks, timeout=_BACKSTOP)
+    libraries = "gloo", TRAITS[device.type].collectives
+    hosts, pod = (_split(rank, topology.ranks, topology.ranks, each) for each in libraries)
     shard_hosts, shard = hosts, pod
-    if settings.pod_shards > 1:
-        shard_hosts, shard = (_split(rank, settings.ranks, settings.shard_ranks, each) for each in ("gloo", backend))
+    if topology.pod_shards > 1:
+        shard_hosts, shard = (_split(rank, topology.ranks, topology.shard_ranks, each) for each in libraries)
     # NCCL sets up its buffers at the first collective, which must come before free memory is read.
     for group in (pod, shard):
         group.all_reduce(torch.zeros(1, device=device))
     return World(rank, device, Layout(shard, pod), hosts, shard_hosts)
 
 
-def _split(rank: int, ranks: int, size: int, backend: str) -> Group:
+def _split(rank: int, ranks: int, size: int, library: str) -> Group:
     """Divides the ranks into runs of `size`, and returns this rank's."""
     if size == 1:
         return Group()
     own, _ = dist.new_subgroups_by_enumeration(
-        [list(range(first, first + size)) for first in range(0, ranks, size)], timeout=_BACKSTOP, backend=backend
+        [list(range(first, first + size)) for first in range(0, ranks, size)], timeout=_BACKSTOP, backend=library
     )
     return Group(rank % size, size, own.group_name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings, Topology
 from shoal_shard.config.sizes import show_bytes
 from shoal_shard.preflight.facts import HostFacts, TorchBuild
 from shoal_shard.preflight.findings import Finding, Level
@@ -14,25 +14,25 @@ _SHM_RANK_BYTES = 128 * 2**20
 _SPARE_FILES = 512  # for checkpoints, libraries and the ranks' sockets
 
 
-def uses_gpu(facts: HostFacts, settings: EngineSettings) -> bool:
+def uses_gpu(facts: HostFacts, topology: Topology) -> bool:
     has_cuda = bool(facts.torch and facts.torch.cuda and facts.gpus)
-    return settings.device == "cuda" or (settings.device == "auto" and has_cuda)
+    return topology.device == "cuda" or (topology.device == "auto" and has_cuda)
 
 
 def check_host(facts: HostFacts, settings: EngineSettings) -> list[Finding]:
-    on_gpu = uses_gpu(facts, settings)
-    compiles = on_gpu and not settings.plain_kernels
-    findings = [_python(facts, compiles), _open_files(facts, settings)]
-    if facts.torch and settings.device != "cpu":
-        findings.append(_driver(facts, facts.torch, required=settings.device == "cuda"))
+    topology, kernels = settings.topology, settings.kernels
+    compiles = uses_gpu(facts, topology) and not kernels.plain_kernels
+    findings = [_python(facts, compiles), _open_files(facts, settings.limits.max_queued_requests)]
+    if facts.torch and topology.device != "cpu":
+        findings.append(_driver(facts, facts.torch, required=topology.device == "cuda"))
     if compiles:
         findings += _compilers(facts)
-    if on_gpu and settings.attention_backend == "flashinfer":
-        findings += _flashinfer(facts)
-    if on_gpu and settings.enable_dependent_launch and not settings.disable_cuda_graph:
-        findings += _dependent_launch(facts)
-    if on_gpu and len(settings.local_ranks) > 1:
-        findings.append(_shared_memory(facts, len(settings.local_ranks)))
+        if kernels.attention_backend == "flashinfer":
+            findings += _flashinfer(facts)
+        if kernels.enable_dependent_launch and not settings.graphs.disable_cuda_graph:
+            findings += _dependent_launch(facts)
+    if uses_gpu(facts, topology) and len(topology.local_ranks) > 1:
+        findings.append(_shared_memory(facts, len(topology.local_ranks)))
     return findings
 
 
@@ -124,8 +124,8 @@ def _shared_memory(facts: HostFacts, ranks: int) -> Finding:
     )
 
 
-def _open_files(facts: HostFacts, settings: EngineSettings) -> Finding:
-    wanted = _SPARE_FILES + min(settings.max_queued_requests, 4096 - _SPARE_FILES)
+def _open_files(facts: HostFacts, queued_requests: int) -> Finding:
+    wanted = _SPARE_FILES + min(queued_requests, 4096 - _SPARE_FILES)
     if facts.open_files >= wanted:
         return Finding("Open files", "ok", f"The limit is {facts.open_files:,}.")
     return Finding(

@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +29,12 @@ def preflight(settings: EngineSettings) -> EngineSettings:
 
 
 def check_node(facts: HostFacts, settings: EngineSettings) -> tuple[list[Finding], EngineSettings]:
-    findings = check_host(facts, settings)
-    if settings.profile_dir is not None:
-        findings.append(_check_profile_dir(Path(settings.profile_dir).absolute()))
-    gpus = -(-len(settings.local_ranks) // settings.ranks_per_gpu)
+    findings, topology = check_host(facts, settings), settings.topology
+    if settings.profiling.profile_dir is not None:
+        findings.append(_check_profile_dir(Path(settings.profiling.profile_dir).absolute()))
+    gpus = -(-len(topology.local_ranks) // topology.ranks_per_gpu)
     sound = all(finding.level != "error" for finding in findings)
-    if sound and facts.torch and gpus > 1 and uses_gpu(facts, settings) and not settings.disable_p2p:
+    if sound and facts.torch and gpus > 1 and uses_gpu(facts, topology) and not topology.disable_p2p:
         # A probe can be killed if a copy hangs, and its contexts on every card go away with it.
         with _Probes() as probes:
             probes.start(["peers", str(gpus)])
@@ -43,8 +42,8 @@ def check_node(facts: HostFacts, settings: EngineSettings) -> tuple[list[Finding
                 ((copied, failures),) = probes.results()
             except ChildProcessError as error:
                 copied, failures = 0, [f"the process that tried them {error}"]
-        findings.append(check_peer_copies(copied, failures, fall_back=settings.enable_p2p_check))
-        settings = replace(settings, disable_p2p=bool(failures))
+        findings.append(check_peer_copies(copied, failures, fall_back=topology.enable_p2p_check))
+        settings = settings.with_flags(disable_p2p=bool(failures))
     return findings, settings
 
 
@@ -74,7 +73,7 @@ def check_ranks(settings: EngineSettings, dtype: str) -> list[Finding]:
     """Starts this node's ranks without a model, and has them run the checks of a real start."""
     from shoal_shard.host.network import interface_of, listen  # It needs psutil, which a router may lack.
 
-    alone = replace(settings, tp=len(settings.local_ranks), dp=1, nnodes=1, node_rank=0, free_memory=None)
+    alone = settings.with_flags(tp=len(settings.topology.local_ranks), dp=1, nnodes=1, node_rank=0, free_memory=None)
     findings: list[Finding] = []
     with listen("127.0.0.1") as store, _Probes() as probes:
         launch = RankLaunch(
@@ -83,7 +82,7 @@ def check_ranks(settings: EngineSettings, dtype: str) -> list[Finding]:
             store_fd=store.fileno(),
             interface=interface_of("127.0.0.1"),
         )
-        for rank in range(alone.ranks):
+        for rank in range(alone.topology.ranks):
             probes.start(["rank", str(rank), dtype, launch.SerializeToString().hex()], [store.fileno()] * (rank == 0))
         try:
             for result in probes.results():

@@ -35,14 +35,14 @@ def copy_between_peers(gpus: int) -> tuple[int, list[str]]:
 def _act_as_rank(rank: int, dtype: str, launch: RankLaunch) -> list[Finding]:
     settings = EngineSettings.from_json(launch.settings_json)
     try:
-        device = choose_device(settings, rank, replica=0)
+        device = choose_device(settings.topology, rank, replica=0)
     except LaunchError as error:
         fact, _, remedy = str(error).partition(". ")
         return [Finding("GPU", "error", f"{fact}.", remedy or "Check the flags.")]
-    findings = check_device(settings, device, dtype)
+    findings = check_device(settings.kernels, device, dtype)
     if any(finding.level == "error" for finding in findings):
         return findings
-    world, link_findings = join_and_check(settings, rank, device, launch)
+    world, link_findings = join_and_check(settings.topology, rank, device, launch)
     world.exchange([0])  # A rank that left early would break a collective that its peers are still in.
     own = Finding("torch", "ok", f"{torch.__version__} starts on {device}.")
     return [own, *findings, *(each for each in link_findings if rank == 0 or each.level != "ok")]

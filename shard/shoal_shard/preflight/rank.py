@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from shoal.v1.launch_pb2 import RankLaunch
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import KernelChoice, Topology
 from shoal_shard.parallel.group import Group
 from shoal_shard.parallel.world import World, join_world
 from shoal_shard.preflight.devices import AllReduce, Card, check_all_reduce, check_card, nccl_transports
@@ -18,29 +18,29 @@ from shoal_shard.preflight.nccl_log import read_own_log
 _ELEMENTS = 2**20
 
 
-def check_device(settings: EngineSettings, device: torch.device, dtype: str) -> list[Finding]:
+def check_device(kernels: KernelChoice, device: torch.device, dtype: str) -> list[Finding]:
     if device.type != "cuda":
         return []
     name = f"{device} ({torch.cuda.get_device_name(device)})"
     card = Card(name, torch.cuda.get_device_capability(device), tuple(torch.cuda.get_arch_list()))
-    plain, pdl = settings.plain_kernels, bool(settings.enable_dependent_launch)
+    plain, pdl = kernels.plain_kernels, bool(kernels.enable_dependent_launch)
     return [check_card(card, dtype, plain_kernels=plain, dependent_launch=pdl)]
 
 
 def join_and_check(
-    settings: EngineSettings, rank: int, device: torch.device, launch: RankLaunch
+    topology: Topology, rank: int, device: torch.device, launch: RankLaunch
 ) -> tuple[World, list[Finding]]:
     """Joins the other ranks, and proves the link to them."""
-    if settings.disable_p2p:
+    if topology.disable_p2p:
         os.environ["NCCL_P2P_DISABLE"] = "1"
-    world = join_world(settings, rank, device, launch)
+    world = join_world(topology, rank, device, launch)
     group = world.layout.pod
     if group.size == 1:
         return world, []
     duration_s, wrong_elements = time_all_reduce(group, device)
     transports = nccl_transports(read_own_log()) if device.type == "cuda" else ("gloo",)
     result = AllReduce(group.size, 4 * _ELEMENTS, duration_s, wrong_elements, transports)
-    return world, [check_all_reduce(result, nodes=settings.nnodes, infiniband=_active_infiniband())]
+    return world, [check_all_reduce(result, nodes=topology.nnodes, infiniband=_active_infiniband())]
 
 
 def time_all_reduce(group: Group, device: torch.device) -> tuple[float, int]:

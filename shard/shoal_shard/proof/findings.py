@@ -61,13 +61,13 @@ def worst_by_op(results: Sequence[Result]) -> list[Result]:
 def remedy(settings: EngineSettings, ops: Sequence[str]) -> str:
     """The flags that replace these operations and no others, and any that were given and would contradict them."""
     plain = [op for op in ops if op not in _OTHER_FLAGS]
-    added = [f"--plain-ops {' '.join([*settings.plain_ops, *plain])}"] * bool(plain)
+    added = [f"--plain-ops {' '.join([*settings.kernels.plain_ops, *plain])}"] * bool(plain)
     # Plain attention does away with FlashInfer too.
     added += [_OTHER_FLAGS[op] for op in ops if op not in plain and not (op == "flashinfer" and "attention" in plain)]
     dropped = []
-    if settings.attention_backend and {"attention", "flashinfer"} & {*ops}:
-        dropped.append(f"--attention-backend {settings.attention_backend}")
-    if settings.enable_piecewise_cuda_graph and {"graphs", "pieces"} & {*ops}:
+    if settings.kernels.attention_backend and {"attention", "flashinfer"} & {*ops}:
+        dropped.append(f"--attention-backend {settings.kernels.attention_backend}")
+    if settings.graphs.enable_piecewise_cuda_graph and {"graphs", "pieces"} & {*ops}:
         dropped.append("--enable-piecewise-cuda-graph")
-        dropped += ["--piecewise-cuda-graph-max-tokens"] * bool(settings.piecewise_cuda_graph_max_tokens)
+        dropped += ["--piecewise-cuda-graph-max-tokens"] * bool(settings.graphs.piecewise_cuda_graph_max_tokens)
     return " ".join(added) + (f" and leave out {' and '.join(dropped)}" if dropped else "")

@@ -4,14 +4,11 @@ import json
 import logging
 import platform
 from collections.abc import Mapping
-from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
 import shoal_kernels
 import shoal_shard
-from shoal_kernels.cpu import processor
-from shoal_shard.host.nvml import read_driver
 from shoal_shard.host.stored import cache_folder, digest, source_digest, write_whole
 
 log = logging.getLogger(__name__)
@@ -44,28 +41,9 @@ class PassFile:
             log.warning("The next start will prove the kernels again, as %s cannot be written: %s", self.path, error)
 
 
-def hardware_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else processor.name()
-
-
-def surroundings(device: torch.device) -> dict[str, object]:
-    """The hardware and the software, whatever the model."""
-    found: dict[str, object] = {
-        "hardware": hardware_name(device),
+def software() -> dict[str, object]:
+    return {
         "source": [source_digest(package) for package in (shoal_kernels, shoal_shard)],
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }
-    if device.type != "cuda":
-        return found | {"features": digest(repr(sorted(processor.features())))}
-    driver = read_driver()
-    # By the card itself and not its model, since one of a kind can be faulty.
-    found |= {"card": str(torch.cuda.get_device_properties(device).uuid), "driver": driver and driver.version}
-    return found | {package: _version(package) for package in ("triton", "flashinfer-python")}
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None

@@ -12,13 +12,14 @@ from shoal_kernels.proof.trial import Trial, type_name
 from shoal_kernels.swapped import OPS
 from shoal_shard.config.capacity import Capacity
 from shoal_shard.config.settings import EngineSettings
+from shoal_shard.engine.backend import backend_for
 from shoal_shard.engine.runner import Runner
 from shoal_shard.layers.loader import load_dummy
 from shoal_shard.layers.parts import Parts
 from shoal_shard.parallel.world import World
 from shoal_shard.proof import replays
 from shoal_shard.proof.findings import ProofError, Result
-from shoal_shard.proof.passes import PassFile, hardware_name, surroundings
+from shoal_shard.proof.passes import PassFile, software
 from shoal_shard.proof.trials import Models, Samples, list_trials
 
 log = logging.getLogger(__name__)
@@ -34,14 +35,16 @@ class Proof:
     ) -> None:
         """`settings` are the flags as the user gave them. Unless `cached`, no pass is read or written."""
         self._settings, self._parts, self._capacity, self._world = settings, parts, capacity, world
+        backend = backend_for(parts.device)
+        self._fingerprint = backend.fingerprint()
         self._samples = Samples(models)
         self._trials = list_trials(self._samples, parts, capacity)
-        captures = parts.device.type == "cuda" or settings.record_cpu_graphs
+        captures = backend.traits.device_graphs or settings.graphs.record_cpu_graphs
         self._replays = [*replays.list_replays(capacity)] if captures else []
         self._file = PassFile(self._conditions(models, capacity)) if cached else None
         due = bool(self._trials or self._replays) and not (self._file and self._file.holds())
         self.due = [1] in world.exchange([int(due)])
-        if not self.due and (self._trials or self._replays) and world.rank == settings.local_ranks[0]:
+        if not self.due and (self._trials or self._replays) and world.rank == settings.topology.local_ranks[0]:
             log.info("An earlier start has proven these kernels on this hardware.")
         self.results: list[Result] = []
         self._spent_s = 0.0
@@ -68,7 +71,7 @@ class Proof:
         self._agree()
         if self._file:
             self._file.write()
-        if self._world.rank == self._settings.local_ranks[0]:
+        if self._world.rank == self._settings.topology.local_ranks[0]:
             ops = ", ".join(dict.fromkeys(each.op for each in self.results))
             spent_s = self._spent_s + time.monotonic() - start
             log.info("Proved the kernels in %d trials and %.1f s: %s.", len(self.results), spent_s, ops)
@@ -90,8 +93,7 @@ class Proof:
         self._agree()
 
     def _note(self, op: str, shape: str, error: float, tolerance: float, raised: str = "") -> None:
-        device = self._parts.device
-        where = f"rank {self._world.rank} on {device} ({hardware_name(device)})"
+        where = f"rank {self._world.rank} on {self._parts.device} ({self._fingerprint['hardware']})"
         self.results.append(Result(op, shape, type_name(self._parts.dtype), where, error, tolerance, raised.strip()))
 
     def _agree(self) -> None:
@@ -102,7 +104,9 @@ class Proof:
     def _conditions(self, models: Models, capacity: Capacity) -> dict[str, object]:
         parts, layout = self._parts, self._parts.layout
         graphs = [[len(model.decoder.layers) for model in models], layout.shard.size, layout.pod.size]
-        return surroundings(parts.device) | {
+        return {
+            **self._fingerprint,
+            **software(),
             "kernels": parts.kernels.identity(),
             "dtype": type_name(parts.dtype),
             "trials": [f"{trial.method}: {trial.shape}" for trial in self._trials],

@@ -4,16 +4,15 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from shoal_kernels.attention.choice import flashinfer_phases
 from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.config.settings import EngineSettings, enabling
-from shoal_shard.engine.backend import choose_dtype
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.engine.backend import backend_for
 from shoal_shard.engine.tuning_table import (
     UNTUNED,
     Subject,
@@ -48,7 +47,8 @@ def agree_on_tuning(
     settings: EngineSettings, config: ModelConfig, draft: DraftCheckpoint | None, world: World
 ) -> Tuning:
     """Every rank must call this, and all get the same answer."""
-    if world.device.type != "cuda":
+    backend = backend_for(world.device)
+    if not backend.traits.triton:
         return UNTUNED
     subject = card_subject(settings, config, world.device)
     path = table_path(settings, subject)
@@ -57,7 +57,7 @@ def agree_on_tuning(
         return UNTUNED
     try:
         tuning = decode(text, subject)
-        dtype = getattr(torch, choose_dtype(settings, config, on_gpu=True))
+        dtype = getattr(torch, backend.dtype(settings, config))
         phases = flashinfer_phases(tuning.flashinfer_wins)
         built = are_built(subject.card, dtype, modules_for(config, draft, dtype), phases)
         own = Lacks(dependent_launch=not supports_pdl(world.device), flashinfer=not built)
@@ -81,18 +81,22 @@ def foresee_tuning(settings: EngineSettings, config: ModelConfig) -> Tuning:
     """For a plan on GPUs, made before any rank has started. It takes every rank to be able to follow the table."""
     driver = read_driver()
     gpus = visible_gpus(driver.gpus, os.environ) if driver else []
-    if not gpus and not settings.tuning_table:
+    if not gpus and not settings.kernels.tuning_table:
         return UNTUNED
-    subject = subject_of(settings, config, choose_dtype(settings, config, on_gpu=True), gpus[0].name if gpus else "")
+    subject = subject_of(settings, config, backend_for("cuda").dtype(settings, config), gpus[0].name if gpus else "")
     return narrow(settings, find_tuning(settings, subject) or UNTUNED, [])[0]
 
 
 def narrow(settings: EngineSettings, tuning: Tuning, everyone: Sequence[Lacks]) -> tuple[Tuning, list[str]]:
     """The part of a table that the flags leave open and every rank can run, and a line for what a rank cannot."""
-    options = {option for option in tuning.options if settings.wish(option) is None}
-    if settings.disable_cuda_graph or settings.host_reading_flag:
+    options = {option for option in tuning.options if settings.forced(option) is None}
+    if settings.graphs.disable_cuda_graph or settings.kernels.host_reading_flag:
         options.discard("piecewise-cuda-graph")
-    wins = {} if settings.attention_backend or "attention" in settings.plain_ops else tuning.flashinfer_wins
+    wins = (
+        {}
+        if settings.kernels.attention_backend or "attention" in settings.kernels.plain_ops
+        else tuning.flashinfer_wins
+    )
     notes = []
     for rank, lacks in enumerate(everyone):
         if lacks.dependent_launch and "dependent-launch" in options:
@@ -109,15 +113,14 @@ def narrow(settings: EngineSettings, tuning: Tuning, everyone: Sequence[Lacks]) 
 
 def with_options(settings: EngineSettings, tuning: Tuning) -> EngineSettings:
     """As if the tuning's options had been given as flags."""
-    enabled: dict[str, Any] = {enabling(option): True for option in tuning.options}
-    return replace(settings, **enabled)
+    return settings.with_flags(**{f"enable_{option.replace('-', '_')}": True for option in tuning.options})
 
 
 def find_tuning(settings: EngineSettings, subject: Subject) -> Tuning | None:
-    if settings.disable_tuning_table or settings.plain_kernels:
+    if settings.kernels.disable_tuning_table or settings.kernels.plain_kernels:
         return None
     path = table_path(settings, subject)
-    if not settings.tuning_table and not os.path.exists(path):  # noqa: PTH110 (never raises)
+    if not settings.kernels.tuning_table and not os.path.exists(path):  # noqa: PTH110 (never raises)
         log.info("There is no tuning table for this card and model, so rules pick the kernels. `shoal tune` makes one.")
         return None
     try:
@@ -128,7 +131,7 @@ def find_tuning(settings: EngineSettings, subject: Subject) -> Tuning | None:
 
 
 def card_subject(settings: EngineSettings, config: ModelConfig, device: torch.device) -> Subject:
-    return subject_of(settings, config, choose_dtype(settings, config, on_gpu=True), torch.cuda.get_device_name(device))
+    return subject_of(settings, config, backend_for("cuda").dtype(settings, config), torch.cuda.get_device_name(device))
 
 
 def supports_pdl(device: torch.device) -> bool:
@@ -139,6 +142,6 @@ def supports_pdl(device: torch.device) -> bool:
 def _pass_over(settings: EngineSettings, path: Path, reason: str) -> None:
     """A table that was named must be used. One that only lay in the cache need not."""
     fact = f"The tuning table {path} {reason}."
-    if settings.tuning_table:
+    if settings.kernels.tuning_table:
         raise LaunchError(f"{fact} Make it anew with `shoal tune` and the same flags, or leave out --tuning-table.")
     log.warning("%s Rules pick the kernels until `shoal tune` makes it anew.", fact)

@@ -16,8 +16,7 @@ from shoal_shard.checkpoint.end_tokens import end_token_ids
 from shoal_shard.checkpoint.locate import text_files
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.engine.assembly import assemble
-from shoal_shard.engine.backend import choose_dtype
-from shoal_shard.engine.graphs import choose_capture
+from shoal_shard.engine.backend import backend_for
 from shoal_shard.engine.runner import Runner
 from shoal_shard.engine.tuning_table import Tuning
 from shoal_shard.engine.warmup import warm_up
@@ -60,23 +59,24 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
     command = link.receive(None)  # The supervisor keeps the deadline.
     assert command is not None
     launch, settings = command.launch, EngineSettings.from_json(command.launch.settings_json)
-    device = choose_device(settings, rank, launch.replica)
+    device = choose_device(settings.topology, rank, launch.replica)
+    backend = backend_for(device)
     reporter.placed(str(device))
     use_kernel_cache()
     if rank == 0 and launch.replica == 0:
-        for note in settings.idle_flags(on_gpu=device.type == "cuda"):
+        for note in settings.idle_flags(backend.traits):
             log.info("%s", note)
 
     reporter.enter("checking")
     folder = Path(launch.folder)
-    enforce(check_device(settings, device, choose_dtype(settings, read_config(folder), on_gpu=device.type == "cuda")))
-    world, findings = join_and_check(settings, rank, device, launch)
-    enforce(findings, show_all=rank == settings.local_ranks[0])
+    enforce(check_device(settings.kernels, device, backend.dtype(settings, read_config(folder))))
+    world, findings = join_and_check(settings.topology, rank, device, launch)
+    enforce(findings, show_all=rank == settings.topology.local_ranks[0])
     with torch.inference_mode():
         engine = Engine(settings, folder, world, reporter)
-        leader, trace = None, StepTrace(order_trace(settings, launch, rank, device.type == "cuda", reporter))
+        leader, trace = None, StepTrace(order_trace(settings.profiling, launch, rank, backend, reporter))
         if world.shard_hosts.rank == 0:
-            exchange = PodExchange(launch.welcome.pod_service_address) if settings.pod_shards > 1 else alone
+            exchange = PodExchange(launch.welcome.pod_service_address) if settings.topology.pod_shards > 1 else alone
             leader = engine.leader(exchange, trace)
             link.send(RankEvent(model=engine.info))
         # What start-up made is here to stay, and walking it in a full collection would stall a step for 100 ms.
@@ -104,7 +104,7 @@ class Engine:
         self, flags: EngineSettings, folder: Path, world: World, reporter: Reporter, tryout: Tryout | None = None
     ) -> None:
         device = world.device
-        on_gpu = device.type == "cuda"
+        backend = backend_for(device)
         reporter.enter("planning")
         config = read_config(folder)
         if tryout and tryout.most_layers:
@@ -113,11 +113,11 @@ class Engine:
         tuning = tryout.tuning if tryout else agree_on_tuning(flags, config, draft, world)
         settings = with_options(flags, tuning)
         self._settings, self._folder, self._world = settings, folder, world
-        meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu, tuning=tuning)
+        meta = meta_parts(settings, config, world.layout, backend, tuning)
         plan = agree_on_plan(settings, config, draft, meta, world, tuning)
 
         folders = []
-        if settings.load_format != "dummy":
+        if settings.model.load_format != "dummy":
             folders = _fetch(settings, folder, draft, reporter)
             # Without an index, only the weights themselves tell which layers are quantized.
             planned = config, draft
@@ -125,16 +125,16 @@ class Engine:
             draft = replace(draft, config=read_config(folders[1])) if draft else None
             # Another node may have had the files all along, and ranks can only plan together.
             if [1] in world.exchange([int((config, draft) != planned)]):
-                meta = meta_parts(settings, config, world.layout, on_gpu=on_gpu, tuning=tuning)
+                meta = meta_parts(settings, config, world.layout, backend, tuning)
                 plan = agree_on_plan(settings, config, draft, meta, world, tuning)
         self.plan = plan
-        meter = PeakMeter(device, alone=settings.ranks_per_gpu == 1) if on_gpu else None
+        meter = PeakMeter(device, alone=settings.topology.ranks_per_gpu == 1) if backend.traits.own_memory else None
         capacity = plan.capacity
         self.info = ModelInfo(
-            name=settings.served_model_name or settings.model_path,
-            model_path=settings.model_path,
+            name=settings.model.name,
+            model_path=settings.model.model_path,
             architecture=config.architecture,
-            dtype=choose_dtype(settings, config, on_gpu=on_gpu),
+            dtype=backend.dtype(settings, config),
             vocab_size=config.vocab_size,
             context_length=capacity.context_length,
             eos_token_ids=end_token_ids(folder, config),
@@ -145,7 +145,11 @@ class Engine:
         draft_model = draft.build(parts, target) if draft else None
         models = [target, draft_model] if draft_model else [target]
         self.proof = Proof(flags, models, parts, capacity, world, cached=not tryout)
-        if on_gpu and settings.attention_backend == "flashinfer" and world.rank == settings.local_ranks[0]:
+        if (
+            backend.traits.triton
+            and settings.kernels.attention_backend == "flashinfer"
+            and world.rank == settings.topology.local_ranks[0]
+        ):
             log.info("Building FlashInfer's modules, which takes minutes unless they are on disk.")
         compiling = in_thread(partial(compile_early, models, parts, capacity, config.vocab_size))
         if self.proof.due:
@@ -162,15 +166,17 @@ class Engine:
         stages = assemble(target, draft_model, config, parts, capacity, plan.pages)
         # A prefix's pages are of no use without the state that went with them.
         stateful = any(isinstance(spec, State) for spec in target.caches)
-        self._prefix_caching = not (settings.disable_radix_cache or stateful)
-        self.runner = Runner(stages, capacity, world.rank // settings.shard_ranks, settings.pod_shards)
-        capture = choose_capture(device, record_on_cpu=settings.record_cpu_graphs)
+        self._prefix_caching = not (settings.limits.disable_radix_cache or stateful)
+        self.runner = Runner(
+            stages, capacity, world.rank // settings.topology.shard_ranks, settings.topology.pod_shards
+        )
+        capture = backend.capture(settings.graphs)
         self.slowest_step_s = warm_up(self.runner, parts.kernels.warm_up_token_counts, capture, reporter.tick)
         if self.proof.due:
             self.proof.check_graphs(self.runner, reporter.tick)
         self.peak_bytes = meter.report(plan.ranks[world.rank].peak_bytes) if meter else None
         self.late_compilations = LateCompilations()
-        if on_gpu and not settings.plain_kernels and not tryout:
+        if backend.traits.triton and not settings.kernels.plain_kernels and not tryout:
             self.late_compilations.watch()
 
     def leader(self, exchange: Exchange, trace: StepTrace | None = None) -> Leader:
@@ -179,8 +185,8 @@ class Engine:
         rows = settings.shard_requests(self.runner.shard) or capacity.running_requests
         scheduler = Scheduler(capacity, pool, rows)
         grammars = Grammars(text_files(self._folder).get("tokenizer.json"), self.info)
-        inbox = Inbox(scheduler, self.info, grammars, rows + settings.max_queued_requests)
-        peers, overlap = StepChannel(self._world.shard_hosts), not settings.disable_overlap_schedule
+        inbox = Inbox(scheduler, self.info, grammars, rows + settings.limits.max_queued_requests)
+        peers, overlap = StepChannel(self._world.shard_hosts), not settings.limits.disable_overlap_schedule
         return Leader(
             inbox, scheduler, self.runner, peers, exchange, self.late_compilations, trace or StepTrace(), overlap
         )
@@ -200,7 +206,7 @@ def _prove_kernels(proof: Proof, compiling: Future[None], reporter: Reporter) ->
 
 def _fetch(settings: EngineSettings, folder: Path, draft: DraftCheckpoint | None, reporter: Reporter) -> list[Path]:
     """The folder with each model's weights, the target's first."""
-    target = fetch_weights(settings.model_path, settings.revision, folder, reporter)
+    target = fetch_weights(settings.model.model_path, settings.model.revision, folder, reporter)
     if draft is None:
         return [target]
     return [target, fetch_weights(draft.model_path, None, draft.folder, reporter) if draft.folder else target]

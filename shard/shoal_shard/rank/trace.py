@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,8 @@ from pathlib import Path
 from torch import profiler
 
 from shoal.v1.launch_pb2 import RankLaunch
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import Profiling
+from shoal_shard.engine.backend import Backend
 from shoal_shard.host.imports import uncollected
 from shoal_shard.rank.reporter import Reporter
 
@@ -25,18 +26,18 @@ _KINETO_SILENT = "6"  # Below this, it prints lines of its own among the log's.
 class TraceOrder:
     path: Path
     steps: int
-    on_gpu: bool
+    activities: Sequence[profiler.ProfilerActivity]
     reporter: Reporter
 
 
 def order_trace(
-    settings: EngineSettings, launch: RankLaunch, rank: int, on_gpu: bool, reporter: Reporter
+    profiling: Profiling, launch: RankLaunch, rank: int, backend: Backend, reporter: Reporter
 ) -> TraceOrder | None:
-    if settings.profile_dir is None:
+    if profiling.profile_dir is None:
         return None
     name = f"{launch.welcome.launch_id}-rank{rank}.json"  # Each replica and each restart has a launch id of its own.
-    path = Path(settings.profile_dir).absolute() / name
-    return TraceOrder(path, settings.profile_steps or DEFAULT_STEPS, on_gpu, reporter)
+    path = Path(profiling.profile_dir).absolute() / name
+    return TraceOrder(path, profiling.profile_steps or DEFAULT_STEPS, backend.profiled, reporter)
 
 
 class StepTrace:
@@ -80,8 +81,7 @@ class StepTrace:
 
     def _start(self, order: TraceOrder) -> None:
         os.environ.setdefault("KINETO_LOG_LEVEL", _KINETO_SILENT)
-        activities = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * order.on_gpu]
-        self._profile = profiler.profile(activities=activities)
+        self._profile = profiler.profile(activities=order.activities)
         with uncollected():  # It imports some 900 modules, and a full collection over them would stall a step.
             self._profile.start()
 

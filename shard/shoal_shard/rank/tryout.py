@@ -1,13 +1,12 @@
 """One rank's engine in a process by itself, with random weights, for `shoal doctor --kernels` and `shoal tune`."""
 
 import gc
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings, Topology
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.parallel.world import World
 from shoal_shard.rank.reporter import Reporter
@@ -40,8 +39,8 @@ class _Unheard(Reporter):
         pass
 
 
-def lone_world(settings: EngineSettings, rank: int, device: torch.device) -> World:
-    shard, pod = _Echo(rank % settings.shard_ranks, settings.shard_ranks), _Echo(rank, settings.tp)
+def lone_world(topology: Topology, rank: int, device: torch.device) -> World:
+    shard, pod = _Echo(rank % topology.shard_ranks, topology.shard_ranks), _Echo(rank, topology.tp)
     return World(rank, device, Layout(shard, pod), pod, shard)
 
 
@@ -49,4 +48,4 @@ def try_out(settings: EngineSettings, folder: Path, world: World, tryout: Tryout
     """Raises ProofError as a start would. The engine before it must have been let go, since each takes the card."""
     gc.collect()
     torch.cuda.empty_cache()
-    return Engine(replace(settings, load_format="dummy"), folder, world, _Unheard(), tryout)
+    return Engine(settings.with_flags(load_format="dummy"), folder, world, _Unheard(), tryout)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import time
 import uuid
@@ -61,8 +60,9 @@ class Launch:
         self._logs = logs
         self._replica = replica
         self._fronts = fronts
-        self._roster = Roster(settings.ranks, settings.shard_ranks, settings.watchdog_timeout, settings.startup_timeout)
-        self._nodes = connect_nodes(settings, self._hear_node, self._secret)
+        topology, timeouts = settings.topology, settings.timeouts
+        self._roster = Roster(topology.ranks, topology.shard_ranks, timeouts.watchdog_timeout, timeouts.startup_timeout)
+        self._nodes = connect_nodes(topology, self._hear_node, self._secret)
         self._gpus = GpuMeter()
         self._exchange: PodHub | None = None
         self._processes: dict[int, RankProcess] = {}
@@ -97,19 +97,19 @@ class Launch:
     async def _start(self) -> RankLaunch:
         """Starts the ranks, which import torch while the model is looked up and the nodes meet."""
         settings = self._settings
-        host = internal_host(settings)
-        name = settings.served_model_name or settings.model_path
+        host = internal_host(settings.topology)
+        name = settings.model.name
         welcome = Welcome(store_host=host, launch_id=uuid.uuid4().hex, model_name=name)
         launch = RankLaunch(welcome=welcome, interface=interface_of(host), replica=self._replica)
-        if settings.node_rank == 0 and settings.pod_shards > 1:
-            self._exchange = PodHub(host, settings.pod_shards, self._wake_pod, self._secret)
+        if settings.topology.node_rank == 0 and settings.topology.pod_shards > 1:
+            self._exchange = PodHub(host, settings.topology.pod_shards, self._wake_pod, self._secret)
             await self._exchange.start()
             launch.welcome.pod_service_address = self._exchange.address
         with contextlib.ExitStack() as stack:
-            if settings.node_rank == 0 and settings.ranks > 1:
+            if settings.topology.node_rank == 0 and settings.topology.ranks > 1:
                 store = stack.enter_context(listen(host))
                 launch.welcome.store_port, launch.store_fd = store.getsockname()[1], store.fileno()
-            for rank in settings.local_ranks:
+            for rank in settings.topology.local_ranks:
                 await self._spawn(rank, [launch.store_fd] if rank == 0 and launch.store_fd else [])
         return launch
 
@@ -117,7 +117,7 @@ class Launch:
         process = self._processes[rank] = RankProcess(rank, inherited_fds, self._logs, self._secret)
         await process.connect()
         self._hear_rank(process.report)
-        shard, place = divmod(rank, self._settings.shard_ranks)
+        shard, place = divmod(rank, self._settings.topology.shard_ranks)
         self._tasks.append(asyncio.create_task(process.listen(partial(self._hear_event, shard))))
         if place == 0:
             self._fronts[shard].leader = process.send
@@ -134,11 +134,11 @@ class Launch:
         for shard, front in self._fronts.items():
             front.model.files.update(files)
             front.model.launch_id = welcome.launch_id
-            if settings.pod_shards > 1:
+            if settings.topology.pod_shards > 1:
                 front.model.pod_index = shard
                 front.model.pod_addresses.extend(welcome.shard_addresses)
         launch.welcome.CopyFrom(welcome)
-        launch.settings_json = dataclasses.replace(checked, served_model_name=welcome.model_name).to_json()
+        launch.settings_json = checked.with_flags(served_model_name=welcome.model_name).to_json()
         launch.folder, self._met = str(folder), True
         for process in self._processes.values():
             self._nodes.tell(NodeMessage(report=process.report))
@@ -150,12 +150,14 @@ class Launch:
             if self._roster.finished:
                 return None
             if stop.is_set() and self.stopping_node is None:
-                self.stopping_node = self._settings.node_rank
+                self.stopping_node = self._settings.topology.node_rank
                 self._nodes.tell(NodeMessage(stopping_node=self.stopping_node))
             if self.stopping_node is not None and not self._roster.ready:
                 return None if stop.is_set() else f"Node {self.stopping_node} was stopped during start-up."
             if self._drain_deadline is not None and now > self._drain_deadline:
-                log.warning("Requests were still open after --drain-timeout %g s", self._settings.drain_timeout)
+                log.warning(
+                    "Requests were still open after --drain-timeout %g s", self._settings.timeouts.drain_timeout
+                )
                 self._nodes.tell(NodeMessage(drain_expired=True))
                 return None
             # The node that saw the cause has ended its ranks, and whatever ours say since then follows from that.
@@ -194,14 +196,14 @@ class Launch:
     async def _diagnose(self, now: float) -> str | None:
         if (failure := self._roster.failure(now)) is None:
             return None
-        settings, rank = self._settings, failure.report.status.rank
+        topology, rank = self._settings.topology, failure.report.status.rank
         # Only node 0 sees a pod's exchange, and so which shard the others are waiting for. It gets to speak first.
-        defers = failure.stuck and settings.pod_shards > 1 and settings.node_rank > 0
+        defers = failure.stuck and topology.pod_shards > 1 and topology.node_rank > 0
         if defers and self._roster.failure(now - _HEAD_START_S) is None:
             return None
         shard = ""
-        if settings.dp > 1:
-            shard = f"replica {self._replica}" if settings.replicas > 1 else f"shard {rank // settings.shard_ranks}"
+        if topology.dp > 1:
+            shard = f"replica {self._replica}" if topology.replicas > 1 else f"shard {rank // topology.shard_ranks}"
         process = self._processes.get(rank)
         report = failure.describe(shard, await process.current_stack() if process and failure.stuck else "")
         # The rank that NCCL warns on need not be the one that fails first.
@@ -210,13 +212,13 @@ class Launch:
             for number, each in self._processes.items()
             for warning in each.nccl_log.latest_warnings
         ]
-        heading = f"NCCL's latest warnings on node {settings.node_rank}:"
+        heading = f"NCCL's latest warnings on node {topology.node_rank}:"
         return "\n".join([report, heading, *warnings]) if warnings else report
 
     async def _drain(self, now: float) -> None:
         if self._drain_deadline is None:
-            self._drain_deadline = now + self._settings.drain_timeout
-            log.info("Draining: open requests have %g s to finish", self._settings.drain_timeout)
+            self._drain_deadline = now + self._settings.timeouts.drain_timeout
+            log.info("Draining: open requests have %g s to finish", self._settings.timeouts.drain_timeout)
             await self._enter(SHARD_STATE_DRAINING)
             self._tell_leaders(RankCommand(drain=True))
 
@@ -261,8 +263,8 @@ class Launch:
 
 def _find_model(settings: EngineSettings) -> tuple[Path, dict[str, bytes]]:
     """The model's folder and text files. Refuses what it can without waiting for torch."""
-    folder = locate(settings.model_path, weights=False, revision=settings.revision)
+    folder = locate(settings.model.model_path, weights=False, revision=settings.model.revision)
     config = read_config(folder)
-    split_heads(config.heads, config.kv_heads, settings.shard_ranks)
-    choose_packing(config.packing, settings.quantization)
+    split_heads(config.heads, config.kv_heads, settings.topology.shard_ranks)
+    choose_packing(config.packing, settings.precision.quantization)
     return folder, text_files(folder)

@@ -1,7 +1,6 @@
 """How the supervisors of several nodes meet, and then keep each other told. Node 0 is the hub."""
 
 import asyncio
-import dataclasses
 import hashlib
 import hmac
 import json
@@ -18,7 +17,7 @@ from shoal.security import ClusterSecurity, bearer, interceptors
 from shoal.transport import CHANNEL_OPTIONS, SERVER_OPTIONS, bind, join_address
 from shoal.v1 import launch_pb2_grpc
 from shoal.v1.launch_pb2 import Hello, NodeMessage, Welcome
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings, Topology, as_flag
 from shoal_shard.errors import LaunchError
 
 log = logging.getLogger(__name__)
@@ -47,25 +46,27 @@ def launch_secret(cluster: ClusterSecurity) -> str | None:
     return cluster.cluster_token and hmac.new(cluster.cluster_token.encode(), b"shoal launch", "sha256").hexdigest()
 
 
-def connect_nodes(settings: EngineSettings, listener: _Listener, secret: str | None = None) -> Nodes:
-    return _Hub(settings, listener, secret) if settings.node_rank == 0 else _Spoke(settings, listener, secret)
+def connect_nodes(topology: Topology, listener: _Listener, secret: str | None = None) -> Nodes:
+    return _Hub(topology, listener, secret) if topology.node_rank == 0 else _Spoke(topology, listener, secret)
 
 
 def introduce(
     settings: EngineSettings, config_json: bytes, shard_addresses: list[str], cluster: ClusterSecurity | None = None
 ) -> Hello:
     facts = {
-        f"--{name.replace('_', '-')}": ("given" if value else "not given") if name.endswith(_PATHS) else str(value)
-        for name, value in dataclasses.asdict(settings).items()
+        as_flag(name): ("given" if value else "not given") if name.endswith(_PATHS) else str(value)
+        for name, value in settings.flags.items()
         if name not in _PER_NODE_SETTINGS
     }
     for name in "cluster_token", "cluster_tls_cert":  # One router must be able to reach the shards of every node.
-        facts[f"--{name.replace('_', '-')}"] = "given" if cluster and getattr(cluster, name) else "not given"
+        facts[as_flag(name)] = "given" if cluster and getattr(cluster, name) else "not given"
     config = json.dumps(json.loads(config_json), sort_keys=True)
     facts["the model's config.json"] = hashlib.sha256(config.encode()).hexdigest()[:12]
     facts["Shoal's version"] = shoal.__version__
     facts["torch's version"] = version("torch")
-    return Hello(node_rank=settings.node_rank, host=socket.gethostname(), facts=facts, shard_addresses=shard_addresses)
+    return Hello(
+        node_rank=settings.topology.node_rank, host=socket.gethostname(), facts=facts, shard_addresses=shard_addresses
+    )
 
 
 def disagreement(ours: Hello, theirs: Hello) -> str | None:
@@ -84,8 +85,8 @@ def _lost(node: str) -> NodeMessage:
 
 
 class _Hub(launch_pb2_grpc.NodeServiceServicer):
-    def __init__(self, settings: EngineSettings, listener: _Listener, secret: str | None) -> None:
-        self._settings = settings
+    def __init__(self, topology: Topology, listener: _Listener, secret: str | None) -> None:
+        self._topology = topology
         self._listener = listener
         self._secret = secret
         self._outgoing: dict[int, asyncio.Queue[NodeMessage | None]] = {}
@@ -95,7 +96,7 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
 
     async def meet(self, hello: Hello, welcome: Welcome) -> Welcome:
         self._hellos[0] = hello
-        if self._settings.nnodes > 1:
+        if self._topology.nnodes > 1:
             await self._wait_for_nodes(welcome.store_host)
         for _, each in sorted(self._hellos.items()):
             welcome.shard_addresses.extend(each.shard_addresses)
@@ -103,19 +104,19 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
         return welcome
 
     async def _wait_for_nodes(self, host: str) -> None:
-        settings = self._settings
+        topology = self._topology
         options = tuple((dict(SERVER_OPTIONS) | _KEEPALIVE).items())
         server = grpc.aio.server(options=options, interceptors=interceptors(self._secret, "cluster token"))
         launch_pb2_grpc.add_NodeServiceServicer_to_server(self, server)
-        address = join_address(host, bind(server, host, settings.meeting_point()[1]))
+        address = join_address(host, bind(server, host, topology.meeting_point()[1]))
         self._server = server
         await server.start()
-        log.info("Waiting for %d nodes to meet at %s", settings.nnodes, address)
-        await asyncio.wait([self._met], timeout=settings.dist_timeout)
+        log.info("Waiting for %d nodes to meet at %s", topology.nnodes, address)
+        await asyncio.wait([self._met], timeout=topology.dist_timeout)
         if not self._met.done():
-            missing = ", ".join(f"node {node}" for node in range(1, settings.nnodes) if node not in self._outgoing)
+            missing = ", ".join(f"node {node}" for node in range(1, topology.nnodes) if node not in self._outgoing)
             self._met.set_result(
-                f"Waited {settings.dist_timeout:g} s at {address}, but {missing} never arrived. "
+                f"Waited {topology.dist_timeout:g} s at {address}, but {missing} never arrived. "
                 "Start the same command there with its --node-rank, read its log, check the firewall, or raise "
                 "--dist-timeout."
             )
@@ -152,7 +153,7 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
         queue = self._outgoing[node] = asyncio.Queue()
         self._hellos[node] = hello
         log.info("Node %d (%s) has arrived", node, hello.host)
-        if len(self._outgoing) == self._settings.nnodes - 1:
+        if len(self._outgoing) == self._topology.nnodes - 1:
             self._met.set_result(None)
 
         async def relay() -> None:
@@ -176,23 +177,23 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
 
 
 class _Spoke:
-    def __init__(self, settings: EngineSettings, listener: _Listener, secret: str | None) -> None:
-        self._settings = settings
+    def __init__(self, topology: Topology, listener: _Listener, secret: str | None) -> None:
+        self._topology = topology
         self._listener = listener
         self._metadata = bearer(secret)
         options = tuple((dict(CHANNEL_OPTIONS) | _KEEPALIVE).items())
-        self._channel = grpc.aio.insecure_channel(join_address(*settings.meeting_point()), options=options)
+        self._channel = grpc.aio.insecure_channel(join_address(*topology.meeting_point()), options=options)
         self._outgoing: asyncio.Queue[NodeMessage | None] = asyncio.Queue()
         self._listening: asyncio.Task[None] | None = None
 
     async def meet(self, hello: Hello, welcome: Welcome) -> Welcome:
-        settings = self._settings
-        log.info("Waiting for node 0 at %s", settings.dist_init_addr)
+        topology = self._topology
+        log.info("Waiting for node 0 at %s", topology.dist_init_addr)
         try:
-            await asyncio.wait_for(self._channel.channel_ready(), settings.dist_timeout)
+            await asyncio.wait_for(self._channel.channel_ready(), topology.dist_timeout)
         except TimeoutError:
             raise LaunchError(
-                f"Waited {settings.dist_timeout:g} s, but node 0 never answered at {settings.dist_init_addr}. "
+                f"Waited {topology.dist_timeout:g} s, but node 0 never answered at {topology.dist_init_addr}. "
                 "Start it with --node-rank 0, check the firewall, or raise --dist-timeout."
             ) from None
         met: asyncio.Future[NodeMessage] = asyncio.get_running_loop().create_future()
@@ -227,7 +228,7 @@ class _Spoke:
             else:
                 self._listener(message)
 
-        address = self._settings.dist_init_addr
+        address = self._topology.dist_init_addr
         messages = aiter(launch_pb2_grpc.NodeServiceStub(self._channel).Join(outgoing(), metadata=self._metadata))
         try:
             try:

@@ -37,17 +37,17 @@ class Supervisor:
         self._settings, self._cluster, self._logs = settings, cluster, logs
         self._restart_attempts = restart_attempts
         self._served: set[int] = set()  # replicas
-        local, size = settings.local_ranks, settings.shard_ranks
+        local, size = settings.topology.local_ranks, settings.topology.shard_ranks
         # A node that holds only peers has a front too, for health and status.
         shards = [rank // size for rank in local if rank % size == 0] or [local[0] // size]
-        count = len(shards) * settings.replicas
+        count = len(shards) * settings.topology.replicas
         if first_port + count > 2**16:
             raise LaunchError(f"{count} shards from --grpc-port {first_port} would need ports above 65535.")
-        published = published_host(settings, host)
+        published = published_host(settings.topology, host)
         self._fronts = [Front(host, first_port and first_port + index, published, cluster) for index in range(count)]
         warn_if_open(log, host, cluster.cluster_token, cluster.tls, "--cluster-token")
         fronts = iter(self._fronts)
-        self._by_replica = [{shard: next(fronts) for shard in shards} for _ in range(settings.replicas)]
+        self._by_replica = [{shard: next(fronts) for shard in shards} for _ in range(settings.topology.replicas)]
         self.addresses = tuple(join_address(host, front.port) for front in self._fronts)
 
     @property
@@ -57,7 +57,7 @@ class Supervisor:
     @property
     def started(self) -> bool:
         """Every shard is serving, or has been."""
-        return len(self._served) == self._settings.replicas
+        return len(self._served) == self._settings.topology.replicas
 
     async def run(self, on_ready: Callable[[], None], stop: asyncio.Event) -> bool:
         """Serves until `stop` is set and the shards have drained, or until none is left. False if any ended in failure.

@@ -20,15 +20,14 @@ _STEPS, _ROUNDS, _ENOUGH_S = 8, 9, 1.0
 
 def shrunk(settings: EngineSettings, max_context: int) -> EngineSettings:
     """Flags for an engine with room for the timed steps and no more, so that it starts quickly."""
-    shards = settings.pod_shards
-    return replace(
-        settings,
-        context_length=min(settings.context_length or max_context, max_context, _CONTEXT),
+    shards = settings.topology.pod_shards
+    return settings.with_flags(
+        context_length=min(settings.limits.context_within(max_context), _CONTEXT),
         max_running_requests=min(settings.shard_requests(0) or _REQUESTS[-1], _REQUESTS[-1]) * shards,
-        max_total_tokens=2 * _CONTEXT + _REQUESTS[-1] * 2 * settings.page_size,
+        max_total_tokens=2 * _CONTEXT + _REQUESTS[-1] * 2 * settings.limits.page_size,
         cuda_graph_bs=_REQUESTS,
         cuda_graph_max_bs=None,
-        chunked_prefill_size=settings.chunked_prefill_size or _CONTEXT * shards,
+        chunked_prefill_size=settings.limits.chunked_prefill_size or _CONTEXT * shards,
     )
 
 

@@ -15,7 +15,8 @@ from shoal_shard.checkpoint.config import read_config
 from shoal_shard.checkpoint.locate import locate
 from shoal_shard.config.capacity import resolve_capacity
 from shoal_shard.config.settings import EngineSettings, Option
-from shoal_shard.engine.backend import choose_dtype
+from shoal_shard.config.traits import CUDA
+from shoal_shard.engine.backend import backend_for
 from shoal_shard.engine.tuning_table import (
     UNTUNED,
     Tuning,
@@ -50,11 +51,12 @@ class Tuner:
     def __init__(self, settings: EngineSettings, show: Callable[[str], None]) -> None:
         use_kernel_cache()
         device = torch.device("cuda", 0)
-        self._settings, self._show, self._world = settings, show, lone_world(settings, 0, device)
-        self._folder = locate(settings.model_path, weights=False, revision=settings.revision)
+        backend = backend_for(device)
+        self._settings, self._show, self._world = settings, show, lone_world(settings.topology, 0, device)
+        self._folder = locate(settings.model.model_path, weights=False, revision=settings.model.revision)
         self._config = config = read_config(self._folder)
-        enforce(check_device(settings, device, choose_dtype(settings, config, on_gpu=True)))
-        self._meta = meta_parts(settings, config, self._world.layout, on_gpu=True)
+        enforce(check_device(settings.kernels, device, backend.dtype(settings, config)))
+        self._meta = meta_parts(settings, config, self._world.layout, backend)
         self._parts = replace(self._meta, device=device)
         self._subject = card_subject(settings, config, device)
         self.path = table_path(settings, self._subject)
@@ -63,7 +65,7 @@ class Tuner:
 
     def tune_tiles(self, token_counts: Sequence[int], deadline: Deadline) -> None:
         model = build_model(replace(self._config, layers=min(self._config.layers, TELLING_LAYERS)), self._parts)
-        samples, wish = Samples([model]), self._settings.wish("fused-projections")
+        samples, wish = Samples([model]), self._settings.forced("fused-projections")
         for layer in samples.weighted:
             load_dummy(layer)
         fusing = (False, True) if wish is None else (wish,)
@@ -107,7 +109,7 @@ class Tuner:
         shapes = attention_shapes(build_model(config, self._meta).caches)
         if found := next(filter(None, (unsupported_reason(shape, parts.kv_dtype) for shape in shapes)), None):
             return self._row("flashinfer", "skipped", f"it cannot serve {found}")
-        if settings.attention_backend or "attention" in settings.plain_ops:
+        if settings.kernels.attention_backend or "attention" in settings.kernels.plain_ops:
             return self._row("flashinfer", "skipped", "the flags choose attention's kernels")
         if not find_spec("flashinfer"):
             return self._row("flashinfer", "skipped", 'it is not installed; pip install ".[gpu]" adds it')
@@ -116,12 +118,12 @@ class Tuner:
         self._row("flashinfer", "building", "its modules take minutes of nvcc, unless they are on disk")
         gc.collect()  # The last engine that was timed has the card's memory.
         modules = flashinfer_builds.modules_for(config, find_draft(settings, config), parts.kv_dtype)
-        context_length = min(settings.context_length or config.max_context, config.max_context)
+        context_length = settings.limits.context_within(config.max_context)
         wins = {}
         try:
-            attention.build_modules(modules, parts, settings.page_size)
+            attention.build_modules(modules, parts, settings.limits.page_size)
             flashinfer_builds.note_built(self._subject.card, parts.dtype, modules, PHASES)
-            capacity = resolve_capacity(settings, context_length, on_gpu=True)
+            capacity = resolve_capacity(settings, context_length, CUDA)
             for case, timing in attention.time_backends(shapes, parts, capacity):
                 wins[case] = timing.faster
                 self._row("flashinfer", "kept" if timing.faster else "off", str(timing))
@@ -131,7 +133,7 @@ class Tuner:
         return self._keep(replace(self.tuning, flashinfer_wins=wins))
 
     def _obstacle(self, option: Option) -> str | None:
-        if self._settings.wish(option) is not None:
+        if self._settings.forced(option) is not None:
             return "a flag decides it"
         if option == "dependent-launch" and not supports_pdl(self._world.device):
             return "it needs Hopper or later, and a driver for CUDA 12.3"
@@ -154,7 +156,7 @@ class Tuner:
         try:
             return read_table(self.path, self._subject)
         except UnusableTable as error:
-            if self._settings.tuning_table and not is_replaceable(self.path, self._subject):
+            if self._settings.kernels.tuning_table and not is_replaceable(self.path, self._subject):
                 raise LaunchError(f"{self.path} {error}. Delete it, or give --tuning-table another file.") from None
             self._show(f"The table {self.path} {error}, so it is made anew.")
             return UNTUNED

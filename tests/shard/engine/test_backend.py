@@ -7,7 +7,7 @@ import torch
 
 from shoal_kernels.interface import AttentionShape, WorkLimits
 from shoal_shard.config.settings import EngineSettings
-from shoal_shard.engine.backend import choose_dtype, select_kernels
+from shoal_shard.engine.backend import backend_for
 
 TWO_NODES = {"nnodes": 2, "tp": 2, "dist_init_addr": "127.0.0.1:1"}
 
@@ -27,27 +27,28 @@ TWO_NODES = {"nnodes": 2, "tp": 2, "dist_init_addr": "127.0.0.1:1"}
 )
 def test_the_cpus_dtype_is_the_one_that_it_runs_fast(monkeypatch, features, checkpoint, flags, expected):
     monkeypatch.setattr("shoal_kernels.cpu.processor.features", features.split)
-    assert choose_dtype(EngineSettings("any", **flags), SimpleNamespace(dtype=checkpoint), on_gpu=False) == expected
+    assert backend_for("cpu").dtype(EngineSettings("any", **flags), SimpleNamespace(dtype=checkpoint)) == expected
 
 
 @pytest.mark.parametrize(
     ("dtype", "flags", "expected"),
     [
-        (torch.float32, {}, "CpuKernels"),
-        (torch.bfloat16, {}, "CpuKernels"),
-        (torch.float16, {}, "PlainKernels"),
-        (torch.float32, {"plain_kernels": True}, "PlainKernels"),
-        (torch.float32, {"record_cpu_graphs": True}, "PlainKernels"),
+        ("float32", {}, "CpuKernels"),
+        ("bfloat16", {}, "CpuKernels"),
+        ("float16", {}, "PlainKernels"),
+        ("float32", {"plain_kernels": True}, "PlainKernels"),
+        ("float32", {"record_cpu_graphs": True}, "PlainKernels"),
     ],
 )
 def test_the_cpu_gets_the_c_kernels_where_they_apply(dtype, flags, expected):
-    assert type(select_kernels(EngineSettings("any", **flags), dtype, on_gpu=False)).__name__ == expected
+    kernels = backend_for("cpu").kernels(EngineSettings("any", dtype=dtype, **flags), SimpleNamespace())
+    assert type(kernels).__name__ == expected
 
 
 def test_the_cpu_needs_no_triton():
     code = (
         "import sys; sys.modules['triton'] = None; from shoal_shard.engine.backend import *; "
-        "print(type(select_kernels(EngineSettings('any'), torch.float32, False)).__name__)"
+        "print(type(backend_for('cpu').kernels(EngineSettings('any', dtype='float32'), None)).__name__)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "CpuKernels"
 
@@ -55,6 +56,6 @@ def test_the_cpu_needs_no_triton():
 @pytest.mark.parametrize("plain", [False, True])
 def test_a_gpu_can_be_planned_for_without_one(plain):
     pytest.importorskip("triton")
-    kernels = select_kernels(EngineSettings("any", plain_kernels=plain), torch.bfloat16, on_gpu=True)
+    kernels = backend_for("cuda").kernels(EngineSettings("any", plain_kernels=plain), SimpleNamespace())
     limits = WorkLimits(torch.bfloat16, 32768, tokens=8192, decode_tokens=256, draws=256, vocab_size=151936)
     assert 256 * 151936 * 4 < kernels.workspace_bytes(AttentionShape(32, 8, 128, 0.1, None), limits) < 4 << 30

@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from shoal_shard.engine.graphs import choose_capture
+from shoal_shard.engine.graphs import recorded_capture
 from shoal_shard.errors import LaunchError
 from tests.support.engine import LocalShard, random_prompt, request
 from tests.support.models import reference_greedy, reference_logits, save_small_model
@@ -54,7 +54,7 @@ def test_a_recorded_decode_step_gives_the_eager_tokens_at_every_padded_batch_siz
 
 
 def test_recording_freezes_python_values_and_refuses_host_reads_as_a_gpu_would():
-    record, total, amounts = choose_capture(torch.device("cpu"), record_on_cpu=True), torch.zeros(1), [1]
+    record, total, amounts = recorded_capture(), torch.zeros(1), [1]
     replay = record(lambda: total.add_(amounts[0]))
     amounts[0] = 100
     total.fill_(5)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from shoal_shard.config.capacity import resolve_capacity
-from shoal_shard.config.settings import EngineSettings
-from shoal_shard.engine.graphs import choose_capture
+from shoal_shard.config.settings import EngineSettings, Graphs
+from shoal_shard.config.traits import CPU, CUDA
+from shoal_shard.engine.backend import backend_for
 from shoal_shard.scheduler.batch import Counts
 from shoal_shard.scheduler.shape import shape_step
 from tests.support.engine import LocalShard, random_prompt, request
@@ -14,9 +15,9 @@ from tests.support.models import reference_logits
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])]
 
 
-def token_buckets(on_gpu=True, **flags):
+def token_buckets(traits=CUDA, **flags):
     settings = EngineSettings("model", **{"enable_piecewise_cuda_graph": True} | flags)
-    return resolve_capacity(settings, 4096, on_gpu=on_gpu).token_buckets
+    return resolve_capacity(settings, 4096, traits).token_buckets
 
 
 def test_the_buckets_end_at_a_shards_share_of_the_flag_or_at_its_largest_step():
@@ -28,7 +29,7 @@ def test_the_buckets_end_at_a_shards_share_of_the_flag_or_at_its_largest_step():
 
 def test_there_are_none_without_the_flag_or_with_plain_kernels_on_a_gpu():
     assert token_buckets(enable_piecewise_cuda_graph=False) == token_buckets(plain_kernels=True) == ()
-    assert token_buckets(on_gpu=False, plain_kernels=True)
+    assert token_buckets(CPU, plain_kernels=True)
 
 
 def test_the_fullest_shard_chooses_the_bucket_for_the_pod_and_drafts_count():
@@ -46,7 +47,7 @@ def test_pieces_are_frozen_and_hand_tensors_on_while_their_gaps_are_live(device)
         gap(total)
         total.add_(before)
 
-    replay = choose_capture(torch.device(device), record_on_cpu=True).piecewise(work)
+    replay = backend_for(device).capture(Graphs(record_cpu_graphs=True)).piecewise(work)
     amounts[0] = 1000
     total.fill_(5)
     replay(lambda tensor: tensor.mul_(10))

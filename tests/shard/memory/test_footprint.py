@@ -9,8 +9,10 @@ from torch.profiler import ProfilerActivity, profile
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.capacity import resolve_capacity
 from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.sizes import FreeMemory
+from shoal_shard.config.traits import CPU
+from shoal_shard.engine.backend import backend_for
 from shoal_shard.memory.footprint import RankSizer, meta_parts, size_ranks
-from shoal_shard.memory.plan import FreeMemory
 from shoal_shard.memory.planner import Planner
 from shoal_shard.parallel.group import Group, Layout
 from tests.support.card import is_simulated
@@ -58,17 +60,17 @@ def test_ranks_share_a_sizer_only_where_their_splits_are_equal(tmp_path):
     uneven = {"num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 6, "intermediate_size": 136}
     config = read_config(write_config(tmp_path, CONFIGS / "qwen3-0.6b", **uneven))
     settings = EngineSettings("model", tp=7)
-    capacity = resolve_capacity(settings, 512, on_gpu=False)
-    sizers = size_ranks(settings, config, None, on_gpu=False)
+    capacity = resolve_capacity(settings, 512, CPU)
+    sizers = size_ranks(settings, config, None, backend_for("cpu"))
     assert 1 < len(set(sizers)) < 7
     for rank, sizer in enumerate(sizers):
-        parts = meta_parts(settings, config, Layout(Group(rank, 7), Group(rank, 7)), on_gpu=False)
-        assert sizer.footprint(capacity) == RankSizer(config, None, parts, on_gpu=False).footprint(capacity)
+        parts = meta_parts(settings, config, Layout(Group(rank, 7), Group(rank, 7)), backend_for("cpu"))
+        assert sizer.footprint(capacity) == RankSizer(config, None, parts, CPU).footprint(capacity)
 
 
 def test_pieces_are_planned_for_and_fewer_are_offered_where_they_do_not_fit(tmp_path):
     config = read_config(write_config(tmp_path, CONFIGS / "qwen3-0.6b", num_hidden_layers=2))
-    planner, flags = Planner(config, None, on_gpu=True), {"context_length": 2048, "mem_fraction_static": 1.0}
+    planner, flags = Planner(config, None, backend_for("cuda")), {"context_length": 2048, "mem_fraction_static": 1.0}
     plain, pieces = (EngineSettings("model", enable_piecewise_cuda_graph=on, **flags) for on in (False, True))
     without, needed = (planner.plan(each, [FreeMemory("gpu", 2**36, 0)]).ranks[0].need for each in (plain, pieces))
     # For 1,024 tokens: three indices, and in bfloat16 queries and results of 16 heads of 128 and a hidden state.

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.traits import CUDA
 from shoal_shard.errors import LaunchError
 from shoal_shard.host import nvml
 from shoal_shard.host.memory import host_free_bytes
@@ -45,8 +46,8 @@ def test_the_faster_card_is_first_unless_pci_order_is_asked_for(monkeypatch):
 
 def test_ranks_on_one_card_share_it(monkeypatch):
     fake_nvml(monkeypatch, *CARDS)
-    free, on_gpu = foresee_free_memory(EngineSettings("model", tp=3, ranks_per_gpu=2))
-    assert on_gpu and [has.free_bytes for has in free] == [5 * GIB, 5 * GIB, 20 * GIB]
+    free, traits = foresee_free_memory(EngineSettings("model", tp=3, ranks_per_gpu=2))
+    assert traits == CUDA and [has.free_bytes for has in free] == [5 * GIB, 5 * GIB, 20 * GIB]
 
 
 @pytest.mark.parametrize(("tp", "words"), [(2, "need 2 GPUs, and 1 are visible"), (1, "MIG")])

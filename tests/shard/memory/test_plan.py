@@ -1,14 +1,15 @@
 import pytest
 
 from shoal_shard.config.settings import EngineSettings
-from shoal_shard.config.sizes import parse_free_memory
+from shoal_shard.config.sizes import FreeMemory, parse_free_memory
+from shoal_shard.config.traits import CPU, CUDA
 from shoal_shard.errors import LaunchError
-from shoal_shard.memory.plan import Footprint, FreeMemory, plan_launch
+from shoal_shard.memory.plan import Footprint, plan_launch
 
 MIB, GIB = 2**20, 2**30
 
 
-def plan(free, *, max_context=4096, on_gpu=True, runtime_bytes=0, per_context_token=0, **flags):
+def plan(free, *, max_context=4096, traits=CUDA, runtime_bytes=0, per_context_token=0, **flags):
     """Each rank needs 1,000 MiB besides its pool, in which a token takes 1 MiB."""
 
     def measure(capacity):
@@ -17,7 +18,7 @@ def plan(free, *, max_context=4096, on_gpu=True, runtime_bytes=0, per_context_to
 
     settings = EngineSettings("model", tp=len(free), **{"mem_fraction_static": 0.5} | flags)
     has = [FreeMemory("gpu", size * MIB, runtime_bytes) for size in free]
-    return plan_launch(settings, max_context, measure, has, on_gpu=on_gpu)
+    return plan_launch(settings, max_context, measure, has, traits)
 
 
 def test_the_tightest_rank_sizes_the_pool():
@@ -33,9 +34,9 @@ def test_a_gpu_keeps_pages_beyond_its_running_requests_for_the_prefix_cache():
 
 
 def test_the_pool_on_the_cpu_is_modest_unless_more_is_asked_for():
-    assert plan([90_000], on_gpu=False).kv_tokens == 2 * GIB / MIB
-    assert plan([90_000], on_gpu=False, context_length=4096).kv_tokens == 4096
-    assert plan([90_000], on_gpu=False, max_total_tokens=16_000).kv_tokens == 16_000
+    assert plan([90_000], traits=CPU).kv_tokens == 2 * GIB / MIB
+    assert plan([90_000], traits=CPU, context_length=4096).kv_tokens == 4096
+    assert plan([90_000], traits=CPU, max_total_tokens=16_000).kv_tokens == 16_000
 
 
 def test_a_default_context_is_shortened_and_says_so():

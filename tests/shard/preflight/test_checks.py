@@ -109,7 +109,7 @@ def test_dependent_launch_is_refused_on_a_card_before_hopper(monkeypatch, capabi
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, Mock(return_value=answer))
     settings = EngineSettings("model", enable_dependent_launch=True)
-    (finding,) = rank.check_device(settings, torch.device("cuda", 0), "float16")
+    (finding,) = rank.check_device(settings.kernels, torch.device("cuda", 0), "float16")
     assert (finding.level, finding.remedy) == ("error" if remedy else "ok", remedy)
     assert ("9.0 (Hopper) is needed" in finding.fact) == bool(remedy)
 
@@ -135,7 +135,7 @@ def test_a_failed_peer_copy_is_refused_or_turns_peer_access_off(monkeypatch, fac
     world = Mock(layout=Mock(pod=Group()))
     monkeypatch.setattr(rank.os, "environ", environment)
     monkeypatch.setattr(rank, "join_world", lambda *_: at_join.append(dict(environment)) or world)
-    rank.join_and_check(EngineSettings.from_json(settings.to_json()), 1, torch.device("cpu"), None)
+    rank.join_and_check(EngineSettings.from_json(settings.to_json()).topology, 1, torch.device("cpu"), None)
     monkeypatch.undo()
     assert at_join == [{"NCCL_P2P_DISABLE": "1"}]
 

@@ -13,7 +13,9 @@ from shoal_kernels.matrix import Fp8Matrix, Int4Matrix
 from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.capacity import resolve_capacity
 from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.traits import CUDA
 from shoal_shard.engine import graphs
+from shoal_shard.engine.backend import backend_for
 from shoal_shard.memory.footprint import RankSizer, meta_parts
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Group, Layout
@@ -56,8 +58,8 @@ def test_a_pass_is_kept_until_anything_that_it_depends_on_changes(toy, tmp_path,
     for flags in {"dtype": "bfloat16"}, {"plain_ops": ("rope",)}, {"page_size": 4}, {"kv_cache_dtype": "fp8"}:
         assert proves(toy, **flags)
     assert proves(write_toy(tmp_path / "wider", intermediate_size=136))
-    for name in "source_digest", "hardware_name":
-        monkeypatch.setattr(passes, name, lambda _: "another")
+    for name in "shoal_shard.proof.passes.source_digest", "shoal_kernels.cpu.processor.name":
+        monkeypatch.setattr(name, lambda *_: "another")
         assert proves(toy)
 
 
@@ -190,9 +192,10 @@ def test_doctor_gives_a_row_for_each_operation(toy, wrong_swiglu, capsys):
 def test_the_trials_of_large_models_fit_in_the_room_of_a_step(model, flags):
     settings, config = EngineSettings(model, context_length=8192, **flags), read_config(CONFIGS / model)
     config = replace(config, layers=4)
-    parts = meta_parts(settings, config, Layout(Group(0, settings.shard_ranks), Group(0, settings.tp)), on_gpu=True)
-    capacity = resolve_capacity(settings, 8192, on_gpu=True)
-    need = RankSizer(config, None, parts, on_gpu=True).footprint(capacity)
+    layout = Layout(Group(0, settings.topology.shard_ranks), Group(0, settings.topology.tp))
+    parts = meta_parts(settings, config, layout, backend_for("cuda"))
+    capacity = resolve_capacity(settings, 8192, CUDA)
+    need = RankSizer(config, None, parts, CUDA).footprint(capacity)
     assert 0 < proof_bytes(Samples([build_model(config, parts)]), parts, capacity) < need.activation_bytes
 
 

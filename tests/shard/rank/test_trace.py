@@ -7,11 +7,12 @@ from unittest.mock import MagicMock, Mock
 import pytest
 from torch import profiler
 
+from shoal_shard.engine.backend import CpuBackend
 from shoal_shard.rank.trace import StepTrace, TraceOrder
 
 
 def record(path, launches):
-    trace = StepTrace(TraceOrder(path, 2, False, MagicMock()))
+    trace = StepTrace(TraceOrder(path, 2, CpuBackend.profiled, MagicMock()))
     for _ in range(launches):
         with trace.launch():
             pass

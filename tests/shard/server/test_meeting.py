@@ -22,10 +22,10 @@ def meet(ranks, **changes):
     """What each node is left with: node 0's welcome, or why the meeting failed."""
 
     async def attend(own):
-        nodes = connect_nodes(own, lambda message: None)
-        hello = introduce(own, b"{}", [f"shard-{own.node_rank}"])
+        nodes = connect_nodes(own.topology, lambda message: None)
+        hello = introduce(own, b"{}", [f"shard-{own.topology.node_rank}"])
         try:
-            return await nodes.meet(hello, Welcome(store_host="127.0.0.1", launch_id=str(own.node_rank)))
+            return await nodes.meet(hello, Welcome(store_host="127.0.0.1", launch_id=str(own.topology.node_rank)))
         except LaunchError as error:
             nodes.tell(NodeMessage(failure=str(error)))
             return str(error)
@@ -64,7 +64,7 @@ def test_a_busy_node_learns_that_its_token_was_refused():
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "")
 
     async def attend(address):
-        nodes = connect_nodes(settings(1, address), lambda message: None, "another")
+        nodes = connect_nodes(settings(1, address).topology, lambda message: None, "another")
         meeting = asyncio.create_task(nodes.meet(Hello(), Welcome()))
         while not meeting.done():
             time.sleep(0.002)  # Node 0 has threads of its own, and answers before this loop's next turn.
@@ -93,4 +93,4 @@ def test_a_difference_is_named_with_both_values(fact):
 
 @pytest.mark.parametrize(("host", "expected"), [("0.0.0.0", "127.0.0.1"), ("[::]", "127.0.0.1"), ("a.b", "a.b")])
 def test_a_shard_on_every_interface_publishes_the_one_that_reaches_node_0(host, expected):
-    assert published_host(settings(1), host) == expected
+    assert published_host(settings(1).topology, host) == expected

@@ -65,10 +65,10 @@ def test_a_bad_table_stops_a_start_only_if_it_was_named(empty_cache, caplog):
     assert find_tuning(SETTINGS, SUBJECT) is None and f"{path} was measured with the software 'older'" in caplog.text
     for named, cause in (path, "the software"), (path.parent, "Is a directory"), (path / "x", "cannot be read"):
         with pytest.raises(LaunchError, match=f"{cause}.*leave out --tuning-table"):
-            find_tuning(replace(SETTINGS, tuning_table=str(named)), SUBJECT)
+            find_tuning(SETTINGS.with_flags(tuning_table=str(named)), SUBJECT)
     write_table(path, SUBJECT, TUNING)
     assert find_tuning(SETTINGS, SUBJECT) == TUNING
-    assert find_tuning(replace(SETTINGS, disable_tuning_table=True), SUBJECT) is None
+    assert find_tuning(SETTINGS.with_flags(disable_tuning_table=True), SUBJECT) is None
 
 
 def test_a_table_follows_a_models_sizes_and_not_its_name():
@@ -92,7 +92,7 @@ def test_a_table_follows_a_models_sizes_and_not_its_name():
 )
 def test_flags_beat_the_table(flags, options, flashinfer):
     tuning, notes = narrow(settings := EngineSettings("model", **flags), TUNING, [Lacks()])
-    assert {option for option in OPTIONS if with_options(settings, tuning).wish(option)} == options
+    assert {option for option in OPTIONS if with_options(settings, tuning).forced(option)} == options
     assert (tuning.tiles, tuning.flashinfer_wins, notes) == (TILES, WINS if flashinfer else {}, [])
 
 
@@ -143,7 +143,7 @@ def test_what_one_rank_cannot_run_none_does(agree, caplog):
     assert "dependent-launch" not in agree(chains=False).options
     assert agree(card="NVIDIA A100") == UNTUNED and "does not suit rank 1" in caplog.text
     with pytest.raises(LaunchError, match=r"does not suit rank 1.*A100"):
-        agree(replace(SETTINGS, tuning_table=str(SUBJECT.default_path)), card="NVIDIA A100")
+        agree(SETTINGS.with_flags(tuning_table=str(SUBJECT.default_path)), card="NVIDIA A100")
 
 
 @pytest.mark.parametrize(("after", "kept"), [((0.9, 1.02), True), ((0.98, 0.98), False), ((0.5, 1.05), False)])

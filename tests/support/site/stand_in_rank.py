@@ -24,9 +24,9 @@ def run_rank(rank, link, reporter):
     reporter.placed("cpu")
     reporter.enter("loading")
     reporter.enter("warm-up")
-    shard, place = divmod(rank, settings.shard_ranks)
+    shard, place = divmod(rank, settings.topology.shard_ranks)
     if place == 0:
-        name = settings.served_model_name
+        name = settings.model.served_model_name
         link.send(RankEvent(model=ModelInfo(name=name, vocab_size=100_000, context_length=100_000)))
     reporter.ready(STEP_S)
 
