@@ -86,10 +86,11 @@ def test_every_service_is_one_that_shoal_accepts(stack):
         command, check = service["command"], service["healthcheck"]
         settings = parse(command, service)
         # The parser passes over a variable that it does not know.
-        known = {f"SHOAL_{name.upper()}" for each in settings for name in vars(each)}
+        known = {f"SHOAL_{name.upper()}" for each in settings for name in getattr(each, "flags", vars(each))}
         assert {name for name in service["environment"] if name.startswith("SHOAL_")} <= known
         drains = 2 if command[0] == "serve" else 1
-        assert seconds(service["stop_grace_period"]) >= drains * settings[0].drain_timeout + 10
+        drain_s = getattr(settings[0], "timeouts", settings[0]).drain_timeout
+        assert seconds(service["stop_grace_period"]) >= drains * drain_s + 10
         assert seconds(check["start_period"]) >= 900
         if check["test"][1] == "shoal":
             (port,) = [each.grpc_port for each in settings if hasattr(each, "grpc_port")]
@@ -118,8 +119,8 @@ def test_prometheus_is_given_the_routers_key():
 def test_the_pod_has_what_nccl_needs_between_hosts():
     interfaces = {"NCCL_SOCKET_IFNAME": "ib0", "GLOO_SOCKET_IFNAME": "eth1"}
     node = resolve(["compose.pod.yaml"], variables=POD | interfaces)["services"]["node"]
-    engine = parse(node["command"], node)[0]
-    assert (engine.pod_shards, engine.local_ranks, engine.meeting_point()) == (4, range(8, 16), ("10.0.0.1", 20000))
+    pod = parse(node["command"], node)[0].topology
+    assert (pod.pod_shards, pod.local_ranks, pod.meeting_point()) == (4, range(8, 16), ("10.0.0.1", 20000))
     assert (interfaces | SECRETS).items() <= node["environment"].items()
     assert (node["network_mode"], node["ulimits"]["memlock"]) == ("host", -1)
     assert node["devices"][0]["source"] == "/dev/infiniband"
