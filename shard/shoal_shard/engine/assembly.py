@@ -12,8 +12,7 @@ from shoal_shard.engine.stages import Stages
 from shoal_shard.errors import LaunchError
 from shoal_shard.layers.cache import State
 from shoal_shard.layers.parts import Parts
-from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.models.nextn import NextN
+from shoal_shard.models.model import Model
 from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.speculation.drafter import Drafter
 from shoal_shard.speculation.lookup import LookupDrafter
@@ -22,7 +21,7 @@ from shoal_shard.speculation.verify import SpeculativeDecoding
 
 
 def assemble(
-    target: CausalLM, draft: CausalLM | NextN | None, config: ModelConfig, parts: Parts, capacity: Capacity, pages: int
+    target: Model, draft: Model | None, config: ModelConfig, parts: Parts, capacity: Capacity, pages: int
 ) -> Stages:
     table = RowTable(RowLayout(capacity), parts.device)
     specs = [target.caches, draft.caches] if draft else [target.caches]

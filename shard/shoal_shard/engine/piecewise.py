@@ -16,11 +16,11 @@ from shoal_shard.device.cache import KVCache
 from shoal_shard.engine.graphs import Capture, Gap, Gapped
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.step import Step
-from shoal_shard.models.causal_lm import CausalLM
+from shoal_shard.models.model import Model
 
 
 class PiecewiseGraphs:
-    def __init__(self, model: CausalLM, kv: KVCache, capacity: Capacity, hidden_size: int, parts: Parts) -> None:
+    def __init__(self, model: Model, kv: KVCache, capacity: Capacity, hidden_size: int, parts: Parts) -> None:
         self._model = model
         self._kv = kv
         self._replays: dict[int, Gapped] = {}

@@ -14,7 +14,7 @@ from shoal_shard.device.cache import KVCache
 from shoal_shard.device.decoding import Decoding
 from shoal_shard.engine.piecewise import PiecewiseGraphs
 from shoal_shard.engine.scores import SCORED_AT_ONCE, score_rows
-from shoal_shard.models.causal_lm import CausalLM
+from shoal_shard.models.model import Model
 
 
 class Stages:
@@ -22,7 +22,7 @@ class Stages:
 
     def __init__(
         self,
-        model: CausalLM,
+        model: Model,
         kv: KVCache,
         decoding: Decoding,
         piecewise: PiecewiseGraphs,

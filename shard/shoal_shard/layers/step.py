@@ -24,6 +24,7 @@ class Step:
     caches: Sequence[LayerCache]  # by layer
     plans: Sequence[Attend]
     counts: tuple[int, ...]  # the tokens, padding included, that each shard of the pod brings to this pass
+    previous_hidden: Tensor | None = None  # for a draft: the final hidden state at the position before each token
 
     def paged(self, layer: int) -> tuple[Tensor, Tensor, Attend]:
         """The layer's cache, the slots of this step's tokens in it, and attention over it."""

@@ -9,9 +9,9 @@ from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.layers.decoder import Decoder, DecoderLayer
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
-from shoal_shard.layers.slices import Stored
 from shoal_shard.layers.step import Step
 from shoal_shard.layers.vocabulary import TokenMatrix
+from shoal_shard.models.model import Model
 
 
 def held_bytes(model: nn.Module) -> int:
@@ -19,7 +19,7 @@ def held_bytes(model: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
 
 
-class CausalLM(Stored):
+class CausalLM(Model):
     """One rank's share of an embedding, decoder layers, a final norm and a head."""
 
     def __init__(self, parts: Parts, config: ModelConfig, layers: Sequence[DecoderLayer]) -> None:

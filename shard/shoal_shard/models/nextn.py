@@ -11,20 +11,22 @@ from shoal_shard.layers.linear import Linear, Projection
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.rotary import Rotary
-from shoal_shard.layers.slices import Stored
 from shoal_shard.layers.step import Step
 from shoal_shard.models.causal_lm import CausalLM, held_bytes
 from shoal_shard.models.deepseek import deepseek_layer
+from shoal_shard.models.model import Model
 
 
-class NextN(Stored):
+class NextN(Model):
     """One rank's share of the layer. The embedding and the head are the target's."""
+
+    reads_previous_hidden = True
 
     def __init__(self, parts: Parts, config: ModelConfig, name: str, target: CausalLM) -> None:
         super().__init__()
         self.parts, self.name = parts, name
         # Methods, since a layer that was held here would count as this model's to load and to plan for.
-        self.embed, self.logits, self.logits_bytes = target.embed, target.logits, target.logits_bytes
+        self.embed, self._logits, self.logits_bytes = target.embed, target.logits, target.logits_bytes
         size, eps, group = config.hidden_size, config.norm_eps, parts.layout.shard
         self.embedding_norm = RMSNorm(parts, f"{name}.enorm", size, eps)
         self.hidden_norm = RMSNorm(parts, f"{name}.hnorm", size, eps)
@@ -35,13 +37,17 @@ class NextN(Stored):
         self.decoder = Decoder(parts, [layer], RMSNorm(parts, f"{name}.shared_head.norm", size, eps))
         self.caches = self.decoder.caches
 
-    def forward(self, step: Step, previous_hidden: Tensor) -> Tensor:
+    def forward(self, step: Step) -> Tensor:
         """Row i joins token i + 1, which is `step.token_ids[i]`, with the final hidden state of token i.
 
         The logits of the result predict token i + 2, and the result stands in for the hidden state of token i + 1.
         """
-        hidden: Tensor = self.decoder(self._merged(step.token_ids, previous_hidden), step)
+        assert step.previous_hidden is not None
+        hidden: Tensor = self.decoder(self._merged(step.token_ids, step.previous_hidden), step)
         return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._logits(hidden)
 
     def leaves(self, name: str) -> bool:
         copies = f"{self.name}.embed_tokens.", f"{self.name}.shared_head.head."

@@ -16,8 +16,7 @@ from shoal_shard.errors import LaunchError
 from shoal_shard.host.stored import cache_folder
 from shoal_shard.layers.cache import paged
 from shoal_shard.layers.parts import Parts
-from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.models.nextn import NextN
+from shoal_shard.models.model import Model
 from shoal_shard.scheduler.rows import PADDING_ROW, RowLayout
 
 log = logging.getLogger(__name__)
@@ -37,7 +36,7 @@ def use_kernel_cache() -> None:
 
 
 @torch.inference_mode()
-def compile_early(models: Sequence[CausalLM | NextN], parts: Parts, capacity: Capacity, vocab_size: int) -> None:
+def compile_early(models: Sequence[Model], parts: Parts, capacity: Capacity, vocab_size: int) -> None:
     """The slowest kernels to compile, which need no weights, and so can be left to another thread.
 
     One thread takes them all. Triton parses a kernel as it compiles, and in some releases of Python 3.11 and 3.12 two
@@ -56,7 +55,7 @@ def _compile_sampling(parts: Parts, capacity: Capacity, vocab_size: int) -> None
     parts.kernels.sample(logits, table.sampling, Draws(rows, positions=torch.ones_like(rows)))
 
 
-def _compile_attention(models: Sequence[CausalLM | NextN], parts: Parts, capacity: Capacity) -> None:
+def _compile_attention(models: Sequence[Model], parts: Parts, capacity: Capacity) -> None:
     for shape, kv in {kv.attention: kv for model in models for kv in paged(model.caches)}.items():
         size = kv.token_shape[0], capacity.pages_for(_SCRATCH_TOKENS), capacity.page_size, *kv.token_shape[1:]
         try:

@@ -17,9 +17,7 @@ from shoal_shard.device.builder import Placement, StepInputs, build_step, decode
 from shoal_shard.device.cache import KVCache
 from shoal_shard.device.table import RowTable
 from shoal_shard.layers.parts import Parts
-from shoal_shard.layers.step import Step
-from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.models.nextn import NextN
+from shoal_shard.models.model import Model
 from shoal_shard.speculation.tree import along, prune
 
 
@@ -34,13 +32,7 @@ class _Beam:
 
 class ModelDrafter:
     def __init__(
-        self,
-        model: CausalLM | NextN,
-        config: ModelConfig,
-        parts: Parts,
-        shape: DraftShape,
-        table: RowTable,
-        kv: KVCache,
+        self, model: Model, config: ModelConfig, parts: Parts, shape: DraftShape, table: RowTable, kv: KVCache
     ) -> None:
         self._model = model
         self._kernels = parts.kernels
@@ -50,7 +42,7 @@ class ModelDrafter:
         # NextN reads each token together with the target's output before it. So it has read a root as soon as the
         # target has drawn it, and its output there is kept by row until the next step.
         self._at_roots = None
-        if isinstance(model, NextN):
+        if model.reads_previous_hidden:
             self._at_roots = torch.zeros(len(table.tokens), config.hidden_size, dtype=parts.dtype, device=parts.device)
 
     def absorb(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:
@@ -59,8 +51,9 @@ class ModelDrafter:
         if self._at_roots is None:
             self._model(step)
         else:
-            step = replace(step, token_ids=self._table.tokens_at(placement.rows, placement.indices + 1))
-            self._at_roots.index_put_((inputs.rows,), self._model(step, hidden)[last])
+            following = self._table.tokens_at(placement.rows, placement.indices + 1)
+            step = replace(step, token_ids=following, previous_hidden=hidden)
+            self._at_roots.index_put_((inputs.rows,), self._model(step)[last])
 
     def draft(self, rows: Tensor, counts: tuple[int, ...], max_kv_length: int, paths: Tensor) -> None:
         shape, table, device = self._shape, self._table, rows.device
@@ -124,13 +117,10 @@ class ModelDrafter:
             kv_lengths=first_key + (level + 1) * topk,
             tree=Tree(first_key, masks.flatten()) if topk > 1 else None,
         )
-        step = replace(build_step(inputs, placement, self._table, self._kv), token_ids=tokens.flatten())
-        hidden = self._run(step, beam.hidden.take_along_dim(parents[:, :, None], 1).flatten(0, 1))
+        step = build_step(inputs, placement, self._table, self._kv)
+        previous = beam.hidden.take_along_dim(parents[:, :, None], 1).flatten(0, 1)
+        hidden = self._model(replace(step, token_ids=tokens.flatten(), previous_hidden=previous))
         return _Beam(hidden.unflatten(0, (len(rows), topk)), nodes, masks)
-
-    def _run(self, step: Step, previous_hidden: Tensor) -> Tensor:
-        hidden: Tensor = self._model(step) if self._at_roots is None else self._model(step, previous_hidden)
-        return hidden
 
 
 def _each(by_request: Tensor, times: int) -> Tensor:

@@ -37,8 +37,8 @@ def draft_logits(main, folder, layout):
     hidden = target(make_step(TOKENS[:-1], 0, empty_kv(target)))
     draft = fill(build_nextn(read_config(folder), make_parts(layout), target), folder)
     kv, edges = empty_kv(draft), pairwise([0, 19, len(hidden) - 1, len(hidden)])
-    steps = [(make_step(TOKENS[start + 1 : stop + 1], start, kv), hidden[start:stop]) for start, stop in edges]
-    return torch.cat([draft.logits(draft(*step)) for step in steps])
+    steps = [replace(make_step(TOKENS[a + 1 : b + 1], a, kv), previous_hidden=hidden[a:b]) for a, b in edges]
+    return torch.cat([draft.logits(draft(step)) for step in steps])
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
