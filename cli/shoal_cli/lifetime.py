@@ -8,6 +8,8 @@ import uvloop
 
 from shoal.logs import LogSettings, configure_logging
 
+EXPLAINED = 3  # The exit status of a child that has logged why it cannot run.
+
 
 def run_until_signalled(source: str, logs: LogSettings, server: Callable[[asyncio.Event], Awaitable[int]]) -> int:
     """SIGTERM or Ctrl-C sets the server's event, so that it drains. Ctrl-C again ends it at once."""

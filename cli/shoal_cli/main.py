@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import shoal
 from shoal_cli.flags import Flags
+from shoal_shard.errors import explain
 from shoal_shard.host.imports import uncollected
 
 # Each module is imported only when it is run. It has `run`, and either `Options` or, for several classes, `SETTINGS`.
@@ -52,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command, f'{error.name} is not installed. Install Shoal with its shard extra: pip install ".[shard]"'
         )
     except OSError as error:
-        return _refuse(command, error.strerror if error.strerror and not error.filename else str(error))
+        return _refuse(command, explain(error))
     except KeyboardInterrupt:
         return 130
 

@@ -1,4 +1,4 @@
-"""`shoal router`."""
+"""`shoal router`, and the router process of `shoal serve`."""
 
 import asyncio
 import gc
@@ -6,14 +6,16 @@ import json
 import logging
 import shlex
 
+from shoal._child import Link
 from shoal.logs import LogSettings
 from shoal.security import ClusterSecurity, warn_if_open
 from shoal.transport import join_address
-from shoal_cli.lifetime import run_until_signalled
+from shoal_cli.lifetime import EXPLAINED, run_until_signalled
 from shoal_router.server import Ready, serve
 from shoal_router.settings import RouterSettings
 from shoal_router.tally import Tally
 from shoal_router.workers import supervise
+from shoal_shard.errors import explain
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +29,21 @@ def run(settings: RouterSettings, cluster: ClusterSecurity, logs: LogSettings) -
     async def route(stop: asyncio.Event) -> int:
         warn_if_open(logger, settings.host, settings.api_key, settings.tls, "--api-key")
         if settings.workers > 1:
-            return await supervise(settings, announce, stop, (cluster, logs))
+            return await supervise(settings, announce, stop, cluster, logs)
         await serve(settings, announce, stop, cluster, Tally())
         return 0
 
     gc.freeze()  # Or each full collection would hold the loop while it goes over all that was imported.
     return run_until_signalled("router", logs, route)
+
+
+def main(_: Link, settings: RouterSettings, cluster: ClusterSecurity, logs: LogSettings) -> int:
+    """As a child of `shoal serve`."""
+    try:
+        return run(settings, cluster, logs)
+    except OSError as error:
+        logger.error("%s", explain(error))
+        return EXPLAINED
 
 
 def banner(settings: RouterSettings, ready: Ready) -> str:

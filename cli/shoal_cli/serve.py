@@ -5,22 +5,23 @@ import dataclasses
 import logging
 import secrets
 import sys
+from contextlib import closing
 
+from shoal._child import Child, watch
 from shoal.logs import LogSettings
 from shoal.security import ClusterSecurity
-from shoal_cli import router_child, serve_settings
+from shoal_cli import serve_settings
+from shoal_cli.lifetime import EXPLAINED
 from shoal_cli.node_health import answer_health
 from shoal_cli.serve_settings import Restarting, ShardSecurity
 from shoal_cli.shard import run_supervisor
 from shoal_router.settings import RouterSettings
 from shoal_shard.config.settings import EngineSettings
-from shoal_shard.host.child import Child, describe_exit
 from shoal_shard.host.network import internal_host
 from shoal_shard.server.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.1
 _ROUTER_CLOSE_S = 3  # for the router's last responses to reach their clients
 
 SETTINGS, FIXED = serve_settings.SETTINGS, serve_settings.FIXED
@@ -58,22 +59,15 @@ def run(
 async def _serve_with_router(
     supervisor: Supervisor, routing: RouterSettings, cluster: ClusterSecurity, logs: LogSettings, stop: asyncio.Event
 ) -> bool:
-    with router_child.settings_pipe(routing, cluster, logs) as fd:
-        router = Child(router_child.__name__, [str(fd)], [fd])
-    stop_shards = asyncio.Event()
-    supervising = asyncio.create_task(supervisor.run(lambda: None, stop_shards))
-    try:
-        while not (stop.is_set() or supervising.done() or router.process.poll() is not None):
-            await asyncio.sleep(_POLL_S)
-        lost = router.process.returncode
-        if lost is not None and lost != router_child.EXPLAINED:
-            log.error("The router %s.", describe_exit(lost))
+    with closing(Child("shoal_cli.router", routing, cluster, logs)) as router:
+        stop_shards = asyncio.Event()
+        supervising = asyncio.create_task(supervisor.run(lambda: None, stop_shards))
+        await watch([router], until=lambda: stop.is_set() or supervising.done())
+        if (lost := router.poll()) not in (None, EXPLAINED):
+            log.error("The router %s.", router.describe_exit())
         if supervisor.started or supervisor.serving:
             # The router drains first, because it may yet have to send its open requests to a shard again.
-            router.process.terminate()
-            await asyncio.to_thread(router.wait, _ROUTER_CLOSE_S + (0 if supervising.done() else routing.drain_timeout))
+            await router.stop(grace_s=_ROUTER_CLOSE_S + (0 if supervising.done() else routing.drain_timeout))
         router.kill()
         stop_shards.set()
         return await supervising and lost is None
-    finally:
-        router.reap(1)

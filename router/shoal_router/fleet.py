@@ -60,7 +60,7 @@ class Fleet:
 
     async def run(self) -> None:
         try:
-            await self._loader.warm_up()
+            self._loader.warm_up()
             async with asyncio.TaskGroup() as group:
                 tasks: dict[str, asyncio.Task[None]] = {}
                 while True:

@@ -1,26 +1,21 @@
 """Reads large requests in other processes.
 
-A thread would not do: one call of a JSON or protobuf parser holds the GIL, and so the loop, until it is done. Each
-process is this module run as a program. It takes pickled jobs from a pipe of its parent's, and ends with that pipe.
+A thread would not do: one call of a JSON or protobuf parser holds the GIL, and so the loop, until it is done.
 """
 
 import asyncio
 import gc
 import logging
-import os
-import pickle
 import signal
-import subprocess
-import sys
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from queue import LifoQueue
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import grpc
 
+from shoal._child import Child, Link
 from shoal.client import ShoalError
 from shoal.grammars import grammar_threads
 from shoal.limits import InvalidRequest
@@ -74,23 +69,20 @@ class Offload:
 
 class _Process:
     def __init__(self) -> None:
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._model: ServedModel | None = None  # The one that the child has.
 
     def run(self, model: ServedModel, call: object) -> object:
-        """Pickle lets go of the GIL at every 64 KiB that it moves through a pipe, and copies no larger `bytes`."""
         try:
             if self._child is None or self._child.poll() is not None:
                 self.end()
-                command = sys.executable, "-P", "-m", __name__
-                self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            assert self._child.stdin and self._child.stdout
-            pickle.dump((None if model is self._model else model, call), self._child.stdin, pickle.HIGHEST_PROTOCOL)
-            self._child.stdin.flush()
+                self._child = Child(__name__)
+            self._child.send((None if model is self._model else model, call))
             self._model = model
-            return pickle.load(self._child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
-            cause = f"ended with status {self.end()}" if self._child else f"could not start: {error}"
+            return self._child.receive()
+        except OSError as error:
+            cause = error if self._child else f"could not start: {error}"
+            self.end()
             logger.error("The process that reads large requests %s", cause)
             return ShoalError(grpc.StatusCode.UNAVAILABLE, f"The router's process that reads large requests {cause}")
 
@@ -98,28 +90,22 @@ class _Process:
         if child := self._child:
             child.kill()
 
-    def end(self) -> int | None:
+    def end(self) -> None:
         child, self._child, self._model = self._child, None, None
-        if child is None:
-            return None
-        child.kill()
-        with suppress(BrokenPipeError), child:  # Leaving the block closes its pipes.
-            pass
-        return child.wait()
+        if child:
+            child.close()
 
 
-def _work() -> None:
-    for number in signal.SIGINT, signal.SIGTERM:  # The router gets them too, and needs this process while it drains.
+def main(link: Link) -> None:
+    # A service manager signals every process, and the router needs this one while it drains.
+    for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)
-    results = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a library prints must not be taken for a result.
     threads, model = grammar_threads(), None
     gc.disable()  # It would go over a body's lists again and again while they are being made.
     while True:
-        new_model, (job, args, kwargs) = pickle.load(sys.stdin.buffer)
+        new_model, (job, args, kwargs) = link.receive()
         model = new_model or model
-        pickle.dump(threads.submit(_outcome, job, model, *args, **kwargs).result(), results, pickle.HIGHEST_PROTOCOL)
-        results.flush()
+        link.send(threads.submit(_outcome, job, model, *args, **kwargs).result())
         del args, kwargs
         gc.collect(0)  # All that the job made is in the youngest generation.
 
@@ -131,9 +117,3 @@ def _outcome(job: Callable[..., object], *args: object, **kwargs: object) -> obj
         return error
     except Exception:  # Not every exception survives pickling.
         return RuntimeError(traceback.format_exc())
-
-
-if __name__ == "__main__":
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # The router has gone.
-        _work()
-    os._exit(0)

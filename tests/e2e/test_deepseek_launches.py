@@ -85,7 +85,7 @@ def test_a_pod_with_nextn_over_two_nodes_gives_the_plain_tokens_and_accepts_as_m
 
         stream = server.start([5, 6], 400)
         next(stream)
-        victim = next(process for process in other.descendants() if process.cmdline()[-3:-2] == ["2"])
+        victim = next(process for process in other.descendants() if "rank 2" in process.cmdline())
         victim.kill()
         for node in (server, other):
             assert node.exit_status() == 1

@@ -53,7 +53,7 @@ def answers(server):
 
 
 def router_of(command):
-    return wait_for(lambda: [each for each in command.descendants() if "shoal_cli.router_child" in each.cmdline()])[0]
+    return wait_for(lambda: [each for each in command.descendants() if "shoal_cli.router" in each.cmdline()])[0]
 
 
 def test_a_shard_is_restarted_on_every_node_behind_the_same_endpoints(switches):
@@ -66,7 +66,7 @@ def test_a_shard_is_restarted_on_every_node_behind_the_same_endpoints(switches):
         with Server(STAND_IN_MODEL, "--tp", 2, *node_flags(0, address), env=switches.env) as first:
             wait_for(lambda: is_healthy(grpc_address))
             assert http_health(url) == 200
-            assert not [each for each in second.descendants() if "shoal_cli.router_child" in each.cmdline()]
+            assert not [each for each in second.descendants() if "shoal_cli.router" in each.cmdline()]
             before = first.client.status().shards[0]
             shard = Endpoint(before.address)
             launch_id = shard.model().launch_id

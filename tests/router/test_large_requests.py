@@ -124,7 +124,7 @@ def test_a_reading_process_starts_when_it_is_needed_and_ends_with_its_router(har
 def test_a_reading_process_that_dies_fails_one_job_alone(harness):
     offload = Offload()
     harness.callback(lambda: harness.run(offload.close()))
-    with pytest.raises(ShoalError, match="reads large requests ended with status -9"):
+    with pytest.raises(ShoalError, match="reads large requests was killed by SIGKILL"):
         harness.run(offload.run(signal.raise_signal, 9))
     with pytest.raises(RuntimeError, match="TypeError"):
         harness.run(offload.run(abs, "a"))

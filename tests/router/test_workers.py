@@ -52,8 +52,9 @@ def test_workers_share_their_ports_and_metrics_with_each_other_alone_and_drain(h
 def test_no_process_outlives_another(harness, victim):
     with router_for(harness.shard()) as command:
         command.expect(READY)
-        workers = command.descendants()
+        family = command.descendants()
+        workers = [each for each in family if "shoal_router.workers" in each.cmdline()]
         assert len(workers) == 2
         (command.process if victim == "parent" else workers[0]).send_signal(signal.SIGKILL)
-        wait_for(lambda: not any(map(is_alive, workers)), timeout_s=10)
+        wait_for(lambda: not any(map(is_alive, family)), timeout_s=10)
         assert command.process.wait(30) == (-signal.SIGKILL if victim == "parent" else 1)

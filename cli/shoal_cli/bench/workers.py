@@ -1,24 +1,21 @@
 """Spreads a run over client processes.
 
 A streamed message costs Python about 150 us of CPU, and a server on a GPU sends tens of thousands a second. So each
-worker runs this module and takes a share of the requests. It talks to its parent in lines of JSON: an endpoint, then
-for each run its requests (it answers when it is ready) and the time to start (it answers with the traces).
+worker takes a share of the requests. For each run it is sent those, and answers when it is ready; then it is sent the
+time to start, and answers with its outcome.
 """
 
 import asyncio
 import gc
-import json
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import uvloop
 
-from shoal.security import Tls
+from shoal._child import Child, Link
 from shoal_cli.bench.targets import BenchError, Endpoint, Target, Trace, connect, send
 from shoal_cli.bench.workloads import Request
 
@@ -30,46 +27,30 @@ class Outcome:
 
 
 class Workers:
-    def __init__(self, processes: list[subprocess.Popen[str]]) -> None:
-        self._processes = processes
+    def __init__(self, children: list[Child]) -> None:
+        self._children = children
 
     def run(self, requests: list[Request]) -> Outcome:
-        count = len(self._processes)
-        self.exchange([requests[index::count] for index in range(count)])
-        answers = self.exchange([time.monotonic()] * count)
-        traces = [Trace(**fields) for answer in answers for fields in answer["traces"]]
-        return Outcome(traces, max(answer["cpu_s"] for answer in answers))
+        count = len(self._children)
+        self._exchange([requests[index::count] for index in range(count)])
+        outcomes: list[Outcome] = self._exchange([time.monotonic()] * count)
+        traces = [trace for each in outcomes for trace in each.traces]
+        return Outcome(traces, max(each.client_cpu_s for each in outcomes))
 
-    def exchange(self, messages: list[Any]) -> list[Any]:
+    def _exchange(self, messages: Sequence[object]) -> list[Any]:
         """Sends each worker its message, and waits for all of their answers."""
-        for process, message in zip(self._processes, messages, strict=True):
-            with suppress(BrokenPipeError):  # The read below reports it.
-                print(json.dumps(message), file=process.stdin, flush=True)
-        answers = []
-        for process in self._processes:
-            assert process.stdout
-            if not (line := process.stdout.readline()).endswith("\n"):
-                raise BenchError(f"Client process {process.pid} exited with status {process.wait()}.")
-            answers.append(json.loads(line))
-        return answers
+        for child, message in zip(self._children, messages, strict=True):
+            child.send(message)
+        try:
+            return [child.receive() for child in self._children]
+        except ChildProcessError as error:
+            raise BenchError(f"A client process {error}.") from None
 
 
 @contextmanager
 def start(endpoint: Endpoint, count: int) -> Iterator[Workers]:
     with ExitStack() as stack:
-        processes = []
-        for _ in range(count):
-            # -P keeps the working directory off the import path; a group of its own keeps Ctrl-C for the parent.
-            command = [sys.executable, "-P", "-m", __name__]
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, process_group=0
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            processes.append(process)
-        workers = Workers(processes)
-        workers.exchange([asdict(endpoint)] * count)
-        yield workers
+        yield Workers([stack.enter_context(closing(Child(__name__, endpoint))) for _ in range(count)])
 
 
 async def _send_when_due(target: Target, request: Request, start_s: float, timeout_s: float) -> Trace:
@@ -77,30 +58,18 @@ async def _send_when_due(target: Target, request: Request, start_s: float, timeo
     return await send(target, request, timeout_s)
 
 
-async def _work() -> None:
-    parent = asyncio.StreamReader(limit=sys.maxsize)
-    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(parent), sys.stdin)
-    given = json.loads(await parent.readline())
-    endpoint = Endpoint(**given | {"tls": given["tls"] and Tls(**given["tls"])})
+async def _work(link: Link, endpoint: Endpoint) -> None:
     async with connect(endpoint) as target:
         with suppress(BenchError, TimeoutError):  # This only opens the connection; requests report their own errors.
             await asyncio.wait_for(target.model(), endpoint.timeout_s)
-        print("null", flush=True)
-        next_run = asyncio.create_task(parent.readline())
-        while line := await next_run:
-            requests = [Request(*fields) for fields in json.loads(line)]
+        while True:
+            requests = await asyncio.to_thread(link.receive)
             gc.collect()  # Now, and not while the clock runs.
-            print("null", flush=True)
-            start_s, cpu_s = json.loads(await parent.readline()), time.process_time()
-            sending = asyncio.gather(*(_send_when_due(target, each, start_s, endpoint.timeout_s) for each in requests))
-            # The parent says nothing during a run, so a read that returns means that it is gone: stop the load.
-            next_run = asyncio.create_task(parent.readline())
-            next_run.add_done_callback(sending.cancel)
-            traces = await sending
-            cpu_s = time.process_time() - cpu_s
-            print(json.dumps({"traces": [vars(trace) for trace in traces], "cpu_s": cpu_s}), flush=True)
+            link.send(None)
+            start_s, cpu_s = await asyncio.to_thread(link.receive), time.process_time()
+            sending = (_send_when_due(target, each, start_s, endpoint.timeout_s) for each in requests)
+            link.send(Outcome(await asyncio.gather(*sending), time.process_time() - cpu_s))
 
 
-if __name__ == "__main__":
-    with suppress(asyncio.CancelledError):
-        uvloop.run(_work())
+def main(link: Link, endpoint: Endpoint) -> None:
+    uvloop.run(_work(link, endpoint))

@@ -2,17 +2,15 @@
 
 import asyncio
 import codecs
-import json
-import os
 import re
-import sys
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import grpc
 
+from shoal._child import Child
 from shoal.client import ShoalError
 from shoal_router.text.tokenizer import Tokenizer
 
@@ -30,19 +28,16 @@ class TokenizerLoader:
     """Loads one tokenizer at a time."""
 
     def __init__(self) -> None:
-        self._process: asyncio.subprocess.Process | None = None
+        self._child: Child | None = None
 
-    async def warm_up(self) -> asyncio.subprocess.Process:
+    def warm_up(self) -> Child:
         """Importing transformers takes seconds, which can pass while the shard is still loading."""
-        if self._process is None or self._process.returncode is not None:
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", Path(__file__).with_name("resolve.py")),
-                env=os.environ | {"HF_HUB_OFFLINE": "1"},
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
-            )
-        return self._process
+        if self._child and self._child.poll() is not None:
+            self._child.close()
+            self._child = None
+        if self._child is None:
+            self._child = Child("shoal_router.text.resolve", env={"HF_HUB_OFFLINE": "1"})
+        return self._child
 
     async def load(
         self, files: Mapping[str, bytes], model_path: str, templates: Mapping[str, str] | None = None
@@ -58,29 +53,27 @@ class TokenizerLoader:
                 resolved = await self._resolve(scratch, folder)
         finally:
             await self.close()
-        override = {"chat_templates": templates} if templates else {}
-        return await asyncio.to_thread(lambda: Tokenizer(**json.loads(resolved) | override))
+        if templates:
+            resolved["chat_templates"] = templates
+        return await asyncio.to_thread(Tokenizer, **resolved)
 
     async def close(self) -> None:
-        process, self._process = self._process, None
-        if process and process.returncode is None:
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.communicate()
+        child, self._child = self._child, None
+        if child:
+            await child.stop()
 
-    async def _resolve(self, scratch: str, folder: str) -> bytes:
-        process = await self.warm_up()
+    async def _resolve(self, scratch: str, folder: str) -> dict[str, Any]:
+        child = self.warm_up()
+        child.send((scratch, folder))
         try:
-            async with asyncio.timeout(RESOLVE_TIMEOUT_S):
-                output, errors = await process.communicate(json.dumps([scratch, folder]).encode())
+            answer: dict[str, Any] | str = await asyncio.wait_for(asyncio.to_thread(child.receive), RESOLVE_TIMEOUT_S)
         except TimeoutError:
             raise _try_again(f"did not load within {RESOLVE_TIMEOUT_S} s") from None
-        if process.returncode and process.returncode < 0:
-            raise _try_again(f"was being loaded by a process that signal {-process.returncode} killed")
-        if process.returncode:
-            cause = errors.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {process.returncode}"
-            raise TokenizerError(f"the model's tokenizer files could not be read ({cause})")
-        return output.splitlines()[-1]
+        except ChildProcessError as error:
+            raise _try_again(f"was being loaded by a process that {error}") from None
+        if isinstance(answer, str):
+            raise TokenizerError(f"the model's tokenizer files could not be read ({answer})")
+        return answer
 
 
 def _try_again(what: str) -> ShoalError:

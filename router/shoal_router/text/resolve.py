@@ -1,8 +1,7 @@
-"""A program that prints, as JSON, the tokenizer that transformers makes of a model folder.
+"""A child process that finds the tokenizer that transformers makes of a model folder.
 
 tokenizer.json alone does not say: transformers rebuilds the pipeline according to the tokenizer's class, and converts
 older formats. It also imports torch wherever torch is installed, so the router runs it as this short-lived process.
-Standard input gives a directory and the folder's name within it, as a JSON list.
 """
 
 import gc
@@ -13,15 +12,27 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from shoal._child import Link
 
-def main() -> None:
+
+def main(link: Link) -> None:
+    """Is sent a directory and the folder's name within it. Answers with the fields of a `Tokenizer`, or why not."""
     gc.disable()  # Nothing here lives long enough to be worth collecting.
+    for fd in 1, 2:  # The libraries' advice, such as to install torch, does not belong in a router's log.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+    try:
+        link.send(_resolve(link))
+    except BaseException as error:  # A panic in tokenizers is no Exception.
+        link.send(_one_line(error))
+
+
+def _resolve(link: Link) -> dict[str, object] | str:
     # A None entry tells transformers that torch is absent, which saves most of its start-up time.
     sys.modules["torch"] = None  # type: ignore[assignment]
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoTokenizer
 
-    directory, folder = json.load(sys.stdin)
+    directory, folder = link.receive()
     os.chdir(directory)
     load = partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=False, local_files_only=True)
     try:
@@ -31,16 +42,19 @@ def main() -> None:
             _keep_only_names(Path(folder, "config.json"))
             tokenizer = load()
     except Exception as error:  # The parsers do not say which file they were reading.
-        sys.exit(_fault_in(Path(folder)) or f"{type(error).__name__}: {' '.join(str(error).split())}")
+        return _fault_in(Path(folder)) or _one_line(error)
     if not hasattr(tokenizer, "backend_tokenizer"):
-        sys.exit(f"{type(tokenizer).__name__} cannot be run by the tokenizers library")
+        return f"{type(tokenizer).__name__} cannot be run by the tokenizers library"
     template = tokenizer.chat_template
-    resolved = {
+    return {
         "pipeline": tokenizer.backend_tokenizer.to_str(),
         "special_tokens": tokenizer.special_tokens_map,
         "chat_templates": {"default": template} if isinstance(template, str) else template or {},
     }
-    print(json.dumps(resolved))
+
+
+def _one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _keep_only_names(config: Path) -> None:
@@ -69,7 +83,3 @@ def _fault_in(folder: Path) -> str | None:
         except (OSError, RuntimeError):
             return "tokenizer.model is truncated or damaged. Download or copy it again"
     return None
-
-
-if __name__ == "__main__":
-    main()

@@ -1,24 +1,23 @@
 """A node's preflight, from a process without torch. Checks that need torch, or that may hang, run in probes."""
 
-import json
 import socket
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from shoal._child import Child
 from shoal.v1.launch_pb2 import RankLaunch, Welcome
 from shoal_shard.config.settings import EngineSettings
-from shoal_shard.host.child import Child, describe_exit
 from shoal_shard.preflight.devices import check_peer_copies
 from shoal_shard.preflight.facts import HostFacts, gather_host_facts
 from shoal_shard.preflight.findings import Finding, enforce
 from shoal_shard.preflight.host import check_host, uses_gpu
 
 PROBE_TIMEOUT_S = 120
-_PROBE = "shoal_shard.preflight.probe"
 
 
 def preflight(settings: EngineSettings) -> EngineSettings:
@@ -37,7 +36,7 @@ def check_node(facts: HostFacts, settings: EngineSettings) -> tuple[list[Finding
     if sound and facts.torch and gpus > 1 and uses_gpu(facts, topology) and not topology.disable_p2p:
         # A probe can be killed if a copy hangs, and its contexts on every card go away with it.
         with _Probes() as probes:
-            probes.start(["peers", str(gpus)])
+            probes.start("peers", gpus)
             try:
                 ((copied, failures),) = probes.results()
             except ChildProcessError as error:
@@ -77,16 +76,15 @@ def check_ranks(settings: EngineSettings, dtype: str) -> list[Finding]:
     findings: list[Finding] = []
     with listen("127.0.0.1") as store, _Probes() as probes:
         launch = RankLaunch(
-            settings_json=alone.to_json(),
             welcome=Welcome(store_host="127.0.0.1", store_port=store.getsockname()[1]),
             store_fd=store.fileno(),
             interface=interface_of("127.0.0.1"),
         )
         for rank in range(alone.topology.ranks):
-            probes.start(["rank", str(rank), dtype, launch.SerializeToString().hex()], [store.fileno()] * (rank == 0))
+            probes.start("rank", rank, alone, dtype, launch, fds=[store.fileno()] * (rank == 0))
         try:
             for result in probes.results():
-                findings += [Finding(*fields) for fields in result]
+                findings += result
                 if any(finding.level == "error" for finding in findings):
                     break  # Its peers would wait for it in vain.
         except ChildProcessError as error:
@@ -100,24 +98,17 @@ class _Probes(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._running: dict[Child, Any] = {}
+        self._running: dict[object, Child] = {}  # by socket
 
-    def start(self, arguments: Sequence[str], fds: Sequence[int] = ()) -> None:
-        result = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        child = Child(_PROBE, [str(result.fileno()), *arguments], [result.fileno(), *fds])
-        self.callback(child.reap, 10)
-        self._running[child] = result
+    def start(self, *arguments: object, fds: Sequence[int] = ()) -> None:
+        child = Child("shoal_shard.preflight.probe", *arguments, pass_fds=fds)
+        self.callback(child.close)
+        self._running[child.socket] = child
 
     def results(self) -> Iterator[Any]:
-        """Each one's answer as it ends. Raises ChildProcessError for one that dies or is late."""
+        """Each one's answer as it comes. Raises ChildProcessError for one that dies or is late."""
         deadline = time.monotonic() + PROBE_TIMEOUT_S
         while self._running:
-            if time.monotonic() > deadline:
+            if not (ready := wait([child.socket for child in self._running.values()], deadline - time.monotonic())):
                 raise ChildProcessError(f"had not finished after {PROBE_TIMEOUT_S} s")
-            time.sleep(0.05)
-            for child in [child for child in self._running if child.process.poll() is not None]:
-                if child.process.returncode:
-                    raise ChildProcessError(describe_exit(child.process.returncode))
-                result = self._running.pop(child)
-                result.seek(0)
-                yield json.load(result)
+            yield self._running.pop(ready[0]).receive()

@@ -1,14 +1,12 @@
-"""A short-lived process that runs one check with torch: `python -m shoal_shard.preflight.probe RESULT_FD KIND ...`."""
+"""A short-lived process that runs one check with torch."""
 
 import faulthandler
-import json
-import os
-import sys
-from dataclasses import astuple
 from itertools import permutations
+from typing import Any, Literal
 
 import torch
 
+from shoal._child import Link
 from shoal.v1.launch_pb2 import RankLaunch
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
@@ -32,8 +30,7 @@ def copy_between_peers(gpus: int) -> tuple[int, list[str]]:
     return len(pairs), failures
 
 
-def _act_as_rank(rank: int, dtype: str, launch: RankLaunch) -> list[Finding]:
-    settings = EngineSettings.from_json(launch.settings_json)
+def _act_as_rank(rank: int, settings: EngineSettings, dtype: str, launch: RankLaunch) -> list[Finding]:
     try:
         device = choose_device(settings.topology, rank, replica=0)
     except LaunchError as error:
@@ -48,19 +45,6 @@ def _act_as_rank(rank: int, dtype: str, launch: RankLaunch) -> list[Finding]:
     return [own, *findings, *(each for each in link_findings if rank == 0 or each.level != "ok")]
 
 
-def main(result_fd: str, kind: str, *arguments: str) -> None:
+def main(link: Link, check: Literal["peers", "rank"], *arguments: Any) -> None:
     faulthandler.enable()
-    result: object
-    if kind == "peers":
-        result = copy_between_peers(int(arguments[0]))
-    else:
-        rank, dtype, launch = arguments
-        result = [
-            astuple(each) for each in _act_as_rank(int(rank), dtype, RankLaunch.FromString(bytes.fromhex(launch)))
-        ]
-    os.write(int(result_fd), json.dumps(result).encode())
-    os._exit(0)  # Tearing down a process group can hang.
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    link.send(copy_between_peers(*arguments) if check == "peers" else _act_as_rank(*arguments))

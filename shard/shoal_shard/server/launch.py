@@ -24,7 +24,7 @@ from shoal_shard.checkpoint.locate import locate, text_files
 from shoal_shard.checkpoint.packing import choose_packing
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.config.split import split_heads
-from shoal_shard.errors import LaunchError
+from shoal_shard.errors import LaunchError, explain
 from shoal_shard.host.background import in_thread
 from shoal_shard.host.network import interface_of, internal_host, listen
 from shoal_shard.preflight.node import preflight
@@ -79,7 +79,7 @@ class Launch:
             self._tasks.append(asyncio.create_task(self._prepare(await self._start())))
             failure = await self._watch(on_serving, stop)
         except (LaunchError, OSError) as error:
-            failure = (isinstance(error, OSError) and not error.filename and error.strerror) or str(error)
+            failure = explain(error)
         self._progress.close()
         if failure:
             self._nodes.tell(NodeMessage(failure=failure))

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import psutil
 
+from shoal._child import Child, watch
 from shoal.logs import LogSettings
 from shoal.v1.common_pb2 import Phase, RankStatus
 from shoal.v1.launch_pb2 import Death, RankCommand, RankEvent, RankReport
-from shoal_shard.host.child import Child, describe_exit
 from shoal_shard.host.link import SECRET_VARIABLE, frame, read_event
 from shoal_shard.preflight.nccl_log import NcclLog
 
@@ -32,23 +32,21 @@ class RankProcess:
     def __init__(
         self, rank: int, inherited_fds: list[int], logs: LogSettings | None = None, secret: str | None = None
     ) -> None:
-        logs = logs or LogSettings()
-        self._socket, theirs = socket.socketpair()
         self._crash_file = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
         self.nccl_log = NcclLog()
         self._oom_kills = _oom_kills()
-        with theirs:
-            fds = [theirs.fileno(), self._crash_file.fileno()]
-            arguments = [logs.log_level, logs.log_format, *map(str, (rank, *fds))]
-            spins = {} if os.environ.keys() & {*_SPINS, "OMP_WAIT_POLICY"} else _SPINS
-            env = spins | self.nccl_log.variables | {SECRET_VARIABLE: secret or ""}
-            self.child = Child("shoal_shard.rank.main", arguments, [*fds, self.nccl_log.fd, *inherited_fds], env)
+        spins = {} if os.environ.keys() & {*_SPINS, "OMP_WAIT_POLICY"} else _SPINS
+        env = spins | self.nccl_log.variables | {SECRET_VARIABLE: secret or ""}
+        crash_fd = self._crash_file.fileno()
+        fds = crash_fd, self.nccl_log.fd, *inherited_fds
+        self.child = Child("shoal_shard.rank.main", rank, logs, crash_fd, title=f"rank {rank}", pass_fds=fds, env=env)
         status = RankStatus(rank=rank, host=socket.gethostname(), pid=self.child.process.pid)
         status.phases.append(Phase(name="starting"))
         self.report = RankReport(status=status)
 
     async def connect(self) -> None:
-        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        """The event loop gets a descriptor of its own to close."""
+        self._reader, self._writer = await asyncio.open_connection(sock=self.child.socket.dup())
 
     def send(self, command: RankCommand) -> None:
         if not self._writer.is_closing():
@@ -61,8 +59,8 @@ class RankProcess:
                 self.report = event.report
             on_event(event)
         if not self.report.finished and not self.report.HasField("death"):
-            returncode = await self.child.returncode()
-            self.report.death.CopyFrom(Death(what=describe_exit(returncode), advice=self._advice(returncode)))
+            await watch([self.child])
+            self.report.death.CopyFrom(Death(what=self.child.describe_exit(), advice=self._advice()))
             self.report.stack, self.report.waiting = self._dumped_stack() or self.report.stack, False
             on_event(RankEvent(report=self.report))
 
@@ -85,8 +83,7 @@ class RankProcess:
         return self._dumped_stack()
 
     async def close(self) -> None:
-        self.child.kill()  # At once, however long a thread takes to come free.
-        await asyncio.to_thread(self.child.reap, 10)
+        await self.child.stop()
         self._writer.close()
         self._crash_file.close()
         self.nccl_log.close()
@@ -96,7 +93,8 @@ class RankProcess:
         # A crash in a thread that Python did not start leaves a heading with no frames.
         return dump.partition("\nExtension modules:")[0].strip() if 'File "' in dump else ""
 
-    def _advice(self, returncode: int) -> str:
+    def _advice(self) -> str:
+        returncode = self.child.poll() or 0
         if -returncode in _NATIVE_CRASHES:
             return (
                 "This is a crash in native code. --plain-kernels selects the plain PyTorch kernels in place of Triton "

@@ -35,4 +35,4 @@ if "SHOAL_TEST_CARDS" in os.environ:
 
     plug_in(Machine.inherited(), setattr, for_good := ExitStack())
 if "shoal_shard.rank.main" in sys.orig_argv and "RANK_SWITCHES" in os.environ:
-    steer(Path(os.environ["RANK_SWITCHES"]), rank=int(sys.orig_argv[-3]))
+    steer(Path(os.environ["RANK_SWITCHES"]), rank=int(sys.orig_argv[-1].removeprefix("rank ")))
