@@ -70,6 +70,11 @@ def drafted(tmp_path_factory):
     return Drafted.save(tmp_path_factory.mktemp("drafted"))
 
 
+@pytest.fixture(scope="session")
+def windowed(drafted, tmp_path_factory):
+    return drafted.windowed(tmp_path_factory.mktemp("windowed"))
+
+
 @pytest.fixture
 def empty_cache(tmp_path_factory, monkeypatch):
     """Shoal's cache folder for this test and what it starts: no proof has passed, and nothing is tuned."""

@@ -87,6 +87,16 @@ def test_flashinfer_serves_the_phases_that_it_is_given(wrappers, monkeypatch):
 
 
 @pytest.mark.slow
+def test_flashinfer_keeps_several_plans_of_one_shape_apart(wrappers):
+    attention = warmed(flashinfer_throughout())
+    batch = replace(make_batch("cuda", decode=[16, 33], prefill=[(5, 32)]), decode_kv_lengths=(16, 33))
+    queries, cache = make_attention_inputs(batch, SHAPE, torch.float16)
+    batches = [replace(batch, page_table=batch.page_table.roll(shift, 1)) for shift in range(3)]
+    for each, attend in [(each, attention.plan(each, SHAPE, cache)) for each in batches]:
+        assert_near(attend(queries, cache), exact_attention(each, SHAPE, queries, cache))
+
+
+@pytest.mark.slow
 @pytest.mark.simulated_gpu
 def test_hoppers_two_modules_are_built_side_by_side(wrappers, monkeypatch):
     both_building = threading.Barrier(2, timeout=60)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import save_nextn_model
+from tests.support.models import save_nextn_model, save_small_model, windowed_layers
 
 
 def save_noisy_copy(folder, copy, noise=0.45):
@@ -32,6 +32,11 @@ class Drafted:
     def save(cls, root):
         target, exported = save_nextn_model(root / "target", root / "exported")
         return cls(target, exported, save_noisy_copy(target, root / "smaller"))
+
+    def windowed(self, root):
+        """The same with a target that has three window layers to each full one. The exported layer suits its sizes."""
+        target = save_small_model("qwen2", root / "target", **windowed_layers(6))
+        return Drafted(target, self.exported, save_noisy_copy(target, root / "smaller", noise=0.1))
 
     def flags(self, algorithm, tree=False):
         """As keyword arguments for EngineSettings."""

@@ -71,6 +71,13 @@ _BY_FAMILY = {
 FAMILIES = tuple(_BY_FAMILY)
 
 
+def windowed_layers(window, layers=4):
+    """For a Qwen config: three layers with that window to each full one."""
+    kinds = ("sliding_attention",) * 3 + ("full_attention",)
+    sizes = {"num_hidden_layers": layers, "layer_types": list(kinds * (layers // 4))}
+    return sizes | {"use_sliding_window": True, "sliding_window": window}
+
+
 def save_small_model(family, folder, **config_overrides):
     """Writes a float32 checkpoint with a tokenizer. The same arguments give the same files."""
     transformers.logging.disable_progress_bar()

@@ -17,6 +17,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class _FinishReason:
@@ -212,8 +217,16 @@ class StepMetadata(_message.Message):
     """Requests that prefill."""
     chunk_tokens: _builtins.int
     """Their tokens."""
-    graph_eligible: _builtins.bool
-    """One of the shard's graphs could run this."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def graph_eligible(self) -> _builtins.bool:
+        """One of the shard's graphs could run this. It is still sent, but leaders work that out from the counts."""
+
+    @graph_eligible.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def graph_eligible(self, value: _builtins.bool) -> None:
+        """One of the shard's graphs could run this. It is still sent, but leaders work that out from the counts."""
+
     drained: _builtins.bool
     """It has been told to stop and has nothing left. The pod ends when all say so."""
     def __init__(

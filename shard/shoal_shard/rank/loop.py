@@ -103,7 +103,7 @@ class Leader:
             decodes=own.decodes,
             chunks=own.chunks,
             chunk_tokens=own.chunk_tokens,
-            graph_eligible=fits_a_graph(own, self._runner.capacity.buckets),
+            graph_eligible=fits_a_graph(own, self._runner.capacity.buckets),  # deprecated
             drained=self.inbox.draining and not self.busy,
         )
         self._step_id += 1

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 LAYOUTS = {"one rank": (1, 1), "tp2": (2, 1), "tp2-dp2": (2, 2), "tp4-dp2": (4, 2), "tp4-dp4": (4, 4)}
 FACTORS = {
     "layout": list(LAYOUTS),
+    "cache kind": ["latent", "windowed"],
     "drafter": [None, "NGRAM", "STANDALONE", "NEXTN"],
     "graphs": ["off", "padded", "recorded", "padded pieces", "recorded pieces"],
     "load": [(1, 0), (3, 1), (5, 2)],
@@ -78,10 +79,10 @@ def ranks():
 
 
 @pytest.fixture(scope="module")
-def plain(drafted):
-    """Maps a quantization to a shard with one rank and nothing else switched on."""
+def plain():
+    """Maps a model and a quantization to a shard with one rank and nothing else switched on."""
     off = {"disable_cuda_graph": True, "disable_radix_cache": True, "disable_overlap_schedule": True}
-    return cache(lambda quantization: LocalShard(drafted.target, quantization=quantization, **off))
+    return cache(lambda folder, quantization: LocalShard(folder, quantization=quantization, **off))
 
 
 def make_request(case, number, plain):
@@ -103,8 +104,15 @@ def make_request(case, number, plain):
 @pytest.mark.parametrize(
     "case", CASES, ids=lambda case: ",".join(f"{v}" if v is not True else k for k, v in case.items() if v)
 )
-def test_any_combination_gives_the_plain_answers(drafted, ranks, plain, case):
-    (tp, dp), plain = LAYOUTS[case["layout"]], plain(case["quantization"])
+def test_any_combination_gives_the_plain_answers(drafted, windowed, ranks, plain, case):
+    least_tokens, flags = 84, drafted.flags(case["drafter"], case["tree"])
+    if case["cache kind"] == "windowed":
+        drafted, flags = windowed, windowed.flags(case["drafter"], case["tree"])
+        if case["drafter"] == "NEXTN":  # Its latents cannot share the target's tensors, so every page is kept.
+            flags["speculative_draft_model_path"] = str(windowed.exported)
+        elif case["chunks"]:
+            least_tokens = 44
+    (tp, dp), plain = LAYOUTS[case["layout"]], plain(drafted.target, case["quantization"])
     recorded, pieces = "recorded" in case["graphs"], "pieces" in case["graphs"]
     settings = EngineSettings(
         str(drafted.target),
@@ -117,7 +125,7 @@ def test_any_combination_gives_the_plain_answers(drafted, ranks, plain, case):
         context_length=72,
         page_size=4,
         max_running_requests=8 * dp,
-        max_total_tokens=84 if case["preemption"] else None,
+        max_total_tokens=least_tokens if case["preemption"] else None,
         chunked_prefill_size=(7 if case["chunks"] else 256) * dp,
         disable_radix_cache=not case["cache"],
         disable_overlap_schedule=not case["overlap"],
@@ -126,7 +134,7 @@ def test_any_combination_gives_the_plain_answers(drafted, ranks, plain, case):
         cuda_graph_bs=(4,) if recorded else (2, 8),
         enable_piecewise_cuda_graph=pieces,
         piecewise_cuda_graph_max_tokens=32 * dp if pieces else None,
-        **drafted.flags(case["drafter"], case["tree"]),
+        **flags,
     )
     scripts, expected = [Script() for _ in range(dp)], {}
     for number in range(1, sum(case["load"]) + 1):

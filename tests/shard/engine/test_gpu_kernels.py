@@ -40,6 +40,12 @@ def test_replayed_graphs_give_the_eager_tokens(small_model, family):
     assert_replayed_as_eager(small_model(family))
 
 
+def test_windows_that_give_back_their_pages_leave_a_tree_of_drafts_as_it_is(windowed):
+    flags = windowed.flags("STANDALONE", tree=True) | {"page_size": 4}
+    answers = assert_replayed_as_eager(windowed.target, **flags)
+    assert any(any(answer.accepted) for answer in answers)
+
+
 @pytest.mark.parametrize("flag", ["enable_fused_projections", "enable_dependent_launch"])
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
 def test_fusing_and_chaining_leave_the_tokens_as_they_are(small_model, family, flag):

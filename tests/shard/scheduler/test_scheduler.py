@@ -253,6 +253,20 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     assert [cached_tokens(stem) for stem in (10, 11, 10, 12, 10, 11)] == [0, 0, 16, 0, 16, 4]
 
 
+def test_a_hit_needs_every_page_of_a_full_layer_and_only_the_last_window_of_another():
+    shard, prompt = Shard(pages=20, windows=(8, 8, 8, None)), list(range(61))
+
+    def cached_tokens(prompt):
+        answer = shard.submit(message := request(prompt, 1))
+        shard.settle()
+        assert answer.tokens == expected(message)
+        return answer.cached_tokens
+
+    # The pool holds 36 tokens in every layer, so the prompt has evicted its own early windows.
+    assert shard.pool.total_pages == 9
+    assert [cached_tokens(each) for each in (prompt, [*prompt, 7, 7], [*prompt[:20], 7])] == [0, 60, 0]
+
+
 def test_a_full_queue_and_a_bad_request_are_refused_without_disturbing_the_rest():
     shard = Shard(rows=1, queue=1)
     first, bad, second, third = (shard.submit(request([token], 3)) for token in (1, -1, 2, 3))
