@@ -70,7 +70,7 @@ def _tune(settings: EngineSettings, effort: Effort, deadline: Deadline) -> int:
         _show(
             f"--time-limit cut this run short. To finish it, run it again with --only {' '.join(deadline.unfinished)}"
         )
-    _show(f"Wrote {tuner.path}: {tuner.tuning}.\n`shoal serve` reads it when given the same flags.")
+    _show(f"Wrote {tuner.table.path}: {tuner.tuning}.\n`shoal serve` reads it when given the same flags.")
     return int(tuner.failed)
 
 

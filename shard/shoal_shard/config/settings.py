@@ -161,7 +161,9 @@ class Limits:
     context_length: Annotated[
         int | None, "The most tokens in one request. Default: the model's, shortened if the pool is smaller."
     ] = None
-    max_total_tokens: Annotated[int | None, "The most tokens in the KV pool. Default: what memory allows."] = None
+    max_total_tokens: Annotated[
+        int | None, "The most tokens that the KV pool keeps in every layer. Default: what memory allows."
+    ] = None
     mem_fraction_static: Annotated[float, "The share of each rank's free memory that Shoal may use."] = 0.9
     free_memory: Annotated[
         str | None,
@@ -264,6 +266,10 @@ class KernelChoice:
         if self.tuning_table and (self.disable_tuning_table or self.plain_kernels):
             other = "--plain-kernels" if self.plain_kernels else "--disable-tuning-table"
             raise ValueError(f"--tuning-table contradicts {other}; leave one of them out")
+
+    @property
+    def chooses_attention(self) -> bool:
+        return bool(self.attention_backend) or "attention" in self.plain_ops
 
     @property
     def host_reading_flag(self) -> str | None:

@@ -43,12 +43,6 @@ class Subject:
     flags: str  # those that shape a rank's share
     software: str
 
-    @property
-    def default_path(self) -> Path:
-        """The software is left out, so that a start after an upgrade finds the table and can say that it is stale."""
-        card = re.sub(r"\W+", "-", self.card)
-        return cache_folder() / "tuning" / f"{card}-{digest(self.model + self.flags)}.json"
-
 
 class UnusableTable(Exception):
     """The message completes "The tuning table at PATH ..."."""
@@ -75,56 +69,62 @@ class _File:
     tiles: list[tuple[Product, Tile]]
 
 
-def encode(subject: Subject, tuning: Tuning) -> str:
-    file = _File(VERSION, subject, sorted(tuning.options), [*tuning.flashinfer_wins.items()], [*tuning.tiles.items()])
-    return json.dumps(asdict(file), indent=1)
+@dataclass(frozen=True)
+class TuningTable:
+    subject: Subject
+    named: str | None = None  # by --tuning-table
 
+    @property
+    def path(self) -> Path:
+        """The default leaves the software out, so that a start after an upgrade can say that the table is stale."""
+        card, rest = re.sub(r"\W+", "-", self.subject.card), digest(self.subject.model + self.subject.flags)
+        return Path(os.path.expanduser(self.named or cache_folder() / "tuning" / f"{card}-{rest}.json"))  # noqa: PTH111 (never raises)
 
-def decode(text: str | bytes, subject: Subject) -> Tuning:
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UnusableTable(f"is not JSON ({error})") from None
-    if not isinstance(fields, dict) or not {"version", "subject"} <= fields.keys():
-        raise UnusableTable("was not written by `shoal tune`")
-    if fields["version"] != VERSION:
-        raise UnusableTable(f"has the format version {fields['version']!r}, and this Shoal reads version {VERSION}")
-    try:
-        file = TypeAdapter(_File).validate_python(fields)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise UnusableTable(f"is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    for name, theirs in vars(file.subject).items():
-        if (ours := getattr(subject, name)) and theirs != ours:
-            raise UnusableTable(f"was measured with the {name} {theirs!r}, and this launch has {ours!r}")
-    for product, tile in file.tiles:
-        if not can_take(product, tile):
-            raise UnusableTable(f"is damaged: the kernel for {product} cannot take {tile}")
-    for case, _ in file.flashinfer_is_faster:
-        if not all(0 < size < 2**31 for size in (case.requests, case.query_length, case.kv_length)):
-            raise UnusableTable(f"is damaged: the {case.phase} sizes must be from 1 to {2**31 - 1}")
-    return Tuning(dict(file.tiles), dict(file.flashinfer_is_faster), frozenset(file.options))
+    def exists(self) -> bool:
+        return os.path.exists(self.path)  # noqa: PTH110 (never raises)
 
+    def read(self) -> Tuning:
+        try:
+            return self.decode(self.path.read_bytes())
+        except OSError as error:
+            raise UnusableTable(f"cannot be read: {error.strerror}") from None
 
-def table_path(settings: EngineSettings, subject: Subject) -> Path:
-    return Path(os.path.expanduser(settings.kernels.tuning_table or subject.default_path))  # noqa: PTH111 (never raises)
+    def write(self, tuning: Tuning) -> None:
+        write_whole(self.path, self.encode(tuning))
 
+    def is_replaceable(self) -> bool:
+        """Whether the file is empty, or an earlier table of the same card, model and flags."""
+        try:
+            text = self.path.read_bytes()
+            return not text or json.loads(text)["subject"] | {"software": self.subject.software} == asdict(self.subject)
+        except (OSError, ValueError, RecursionError, LookupError, TypeError):
+            return False
 
-def read_table(path: Path, subject: Subject) -> Tuning:
-    try:
-        return decode(path.read_bytes(), subject)
-    except OSError as error:
-        raise UnusableTable(f"cannot be read: {error.strerror}") from None
+    def encode(self, tuning: Tuning) -> str:
+        wins, tiles = [*tuning.flashinfer_wins.items()], [*tuning.tiles.items()]
+        return json.dumps(asdict(_File(VERSION, self.subject, sorted(tuning.options), wins, tiles)), indent=1)
 
-
-def is_replaceable(path: Path, subject: Subject) -> bool:
-    """Whether the file is empty, or an earlier table of the same card, model and flags."""
-    try:
-        text = path.read_bytes()
-        return not text or json.loads(text)["subject"] | {"software": subject.software} == asdict(subject)
-    except (OSError, ValueError, RecursionError, LookupError, TypeError):
-        return False
-
-
-def write_table(path: Path, subject: Subject, tuning: Tuning) -> None:
-    write_whole(path, encode(subject, tuning))
+    def decode(self, text: str | bytes) -> Tuning:
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise UnusableTable(f"is not JSON ({error})") from None
+        if not isinstance(fields, dict) or not {"version", "subject"} <= fields.keys():
+            raise UnusableTable("was not written by `shoal tune`")
+        if fields["version"] != VERSION:
+            raise UnusableTable(f"has the format version {fields['version']!r}, and this Shoal reads version {VERSION}")
+        try:
+            file = TypeAdapter(_File).validate_python(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise UnusableTable(f"is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        for name, theirs in vars(file.subject).items():
+            if (ours := getattr(self.subject, name)) and theirs != ours:
+                raise UnusableTable(f"was measured with the {name} {theirs!r}, and this launch has {ours!r}")
+        for product, tile in file.tiles:
+            if not can_take(product, tile):
+                raise UnusableTable(f"is damaged: the kernel for {product} cannot take {tile}")
+        for case, _ in file.flashinfer_is_faster:
+            if not all(0 < size < 2**31 for size in (case.requests, case.query_length, case.kv_length)):
+                raise UnusableTable(f"is damaged: the {case.phase} sizes must be from 1 to {2**31 - 1}")
+        return Tuning(dict(file.tiles), dict(file.flashinfer_is_faster), frozenset(file.options))

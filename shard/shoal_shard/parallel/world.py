@@ -33,8 +33,11 @@ class World:
         everyone = self.hosts.all_gather(torch.tensor([numbers], dtype=torch.int64))
         return [[int(number) for number in row] for row in everyone.tolist()]
 
+    def on_any_rank(self, holds: bool) -> bool:
+        return [1] in self.exchange([int(holds)])
+
     def exchange_text(self, text: str) -> list[str]:
-        """Every rank's text, likewise."""
+        """Every rank's text, by rank."""
         own = text.encode()
         lengths = [length for (length,) in self.exchange([len(own)])]
         if not any(lengths):

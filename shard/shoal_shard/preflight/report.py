@@ -4,11 +4,10 @@ import os
 import platform
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from importlib import metadata
 
 import shoal
 from shoal_shard.config.sizes import show_bytes
+from shoal_shard.host.stored import package_version
 from shoal_shard.preflight.facts import HostFacts
 
 _PACKAGES = ("torch", "triton", "flashinfer-python", "nvidia-ml-py", "transformers", "grpcio", "protobuf", "numpy")
@@ -41,11 +40,7 @@ def redact(text: str, environment: Mapping[str, str]) -> str:
 def describe_environment(facts: HostFacts, environment: Mapping[str, str]) -> Iterator[str]:
     """Lines that must still pass through `redact`."""
     yield f"shoal {shoal.__version__}, Python {facts.python}, {platform.platform()}, {os.cpu_count()} CPUs"
-    versions = dict.fromkeys(_PACKAGES, "not installed")
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    yield ", ".join(f"{package} {version}" for package, version in versions.items())
+    yield ", ".join(f"{package} {package_version(package) or 'not installed'}" for package in _PACKAGES)
     if facts.driver:
         yield f"NVIDIA driver {facts.driver.version}"
         for gpu in facts.driver.gpus:

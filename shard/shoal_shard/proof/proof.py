@@ -1,4 +1,4 @@
-"""Runs one rank's trials, and gives every rank the same verdict."""
+"""Runs one rank's trials, and gives every rank the same outcome."""
 
 import json
 import logging
@@ -43,7 +43,7 @@ class Proof:
         self._replays = [*replays.list_replays(capacity)] if captures else []
         self._file = PassFile(self._conditions(models, capacity)) if cached else None
         due = bool(self._trials or self._replays) and not (self._file and self._file.holds())
-        self.due = [1] in world.exchange([int(due)])
+        self.due = world.on_any_rank(due)
         if not self.due and (self._trials or self._replays) and world.rank == settings.topology.local_ranks[0]:
             log.info("An earlier start has proven these kernels on this hardware.")
         self.results: list[Result] = []

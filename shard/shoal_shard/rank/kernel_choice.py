@@ -5,25 +5,14 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from pathlib import Path
 
 import torch
 
 from shoal_kernels.attention.choice import flashinfer_phases
 from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings, KernelChoice
 from shoal_shard.engine.backend import backend_for
-from shoal_shard.engine.tuning_table import (
-    UNTUNED,
-    Subject,
-    Tuning,
-    UnusableTable,
-    decode,
-    encode,
-    read_table,
-    subject_of,
-    table_path,
-)
+from shoal_shard.engine.tuning_table import UNTUNED, Tuning, TuningTable, UnusableTable, subject_of
 from shoal_shard.errors import LaunchError
 from shoal_shard.host.nvml import read_driver, visible_gpus
 from shoal_shard.models.draft import DraftCheckpoint
@@ -35,8 +24,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Lacks:
-    """What one rank lacks for a table that suits rank 0."""
+class Unsupported:
+    """What one rank cannot use of a table that suits rank 0."""
 
     table: str = ""  # why none of it applies there
     dependent_launch: bool = False
@@ -50,28 +39,26 @@ def agree_on_tuning(
     backend = backend_for(world.device)
     if not backend.traits.triton:
         return UNTUNED
-    subject = card_subject(settings, config, world.device)
-    path = table_path(settings, subject)
-    found = find_tuning(settings, subject) if world.rank == 0 else None
-    if not (text := world.exchange_text(encode(subject, found) if found else "")[0]):
+    table = table_for(settings, config, torch.cuda.get_device_name(world.device))
+    found = find_tuning(settings.kernels, table) if world.rank == 0 else None
+    if not (text := world.exchange_text(table.encode(found) if found else "")[0]):
         return UNTUNED
     try:
-        tuning = decode(text, subject)
-        dtype = getattr(torch, backend.dtype(settings, config))
+        tuning, dtype = table.decode(text), getattr(torch, backend.dtype(settings, config))
         phases = flashinfer_phases(tuning.flashinfer_wins)
-        built = are_built(subject.card, dtype, modules_for(config, draft, dtype), phases)
-        own = Lacks(dependent_launch=not supports_pdl(world.device), flashinfer=not built)
+        built = are_built(table.subject.card, dtype, modules_for(config, draft, dtype), phases)
+        own = Unsupported(dependent_launch=not supports_pdl(world.device), flashinfer=not built)
     except UnusableTable as error:
-        tuning, own = UNTUNED, Lacks(table=str(error))
-    everyone = [Lacks(*json.loads(each)) for each in world.exchange_text(json.dumps(astuple(own)))]
-    for rank, lacks in enumerate(everyone):
-        if lacks.table:
+        tuning, own = UNTUNED, Unsupported(table=str(error))
+    everyone = [Unsupported(*json.loads(each)) for each in world.exchange_text(json.dumps(astuple(own)))]
+    for rank, unsupported in enumerate(everyone):
+        if unsupported.table:
             if world.rank == 0:
-                _pass_over(settings, path, f"does not suit rank {rank}: it {lacks.table}")
+                _reject(table, f"does not suit rank {rank}: it {unsupported.table}")
             return UNTUNED
-    tuning, notes = narrow(settings, tuning, everyone)
+    tuning, notes = usable_part(settings, tuning, everyone)
     if world.rank == 0:
-        log.info("Using the tuning table %s: %s.", path, tuning)
+        log.info("Using the tuning table %s: %s.", table.path, tuning)
         for note in notes:
             log.warning("%s", note)
     return tuning
@@ -83,26 +70,24 @@ def foresee_tuning(settings: EngineSettings, config: ModelConfig) -> Tuning:
     gpus = visible_gpus(driver.gpus, os.environ) if driver else []
     if not gpus and not settings.kernels.tuning_table:
         return UNTUNED
-    subject = subject_of(settings, config, backend_for("cuda").dtype(settings, config), gpus[0].name if gpus else "")
-    return narrow(settings, find_tuning(settings, subject) or UNTUNED, [])[0]
+    table = table_for(settings, config, gpus[0].name if gpus else "")
+    return usable_part(settings, find_tuning(settings.kernels, table) or UNTUNED)[0]
 
 
-def narrow(settings: EngineSettings, tuning: Tuning, everyone: Sequence[Lacks]) -> tuple[Tuning, list[str]]:
+def usable_part(
+    settings: EngineSettings, tuning: Tuning, everyone: Sequence[Unsupported] = ()
+) -> tuple[Tuning, list[str]]:
     """The part of a table that the flags leave open and every rank can run, and a line for what a rank cannot."""
     options = {option for option in tuning.options if settings.forced(option) is None}
     if settings.graphs.disable_cuda_graph or settings.kernels.host_reading_flag:
         options.discard("piecewise-cuda-graph")
-    wins = (
-        {}
-        if settings.kernels.attention_backend or "attention" in settings.kernels.plain_ops
-        else tuning.flashinfer_wins
-    )
+    wins = {} if settings.kernels.chooses_attention else tuning.flashinfer_wins
     notes = []
-    for rank, lacks in enumerate(everyone):
-        if lacks.dependent_launch and "dependent-launch" in options:
+    for rank, unsupported in enumerate(everyone):
+        if unsupported.dependent_launch and "dependent-launch" in options:
             options.remove("dependent-launch")
             notes.append(f"The table's dependent launch stays off, because rank {rank} has too old a driver.")
-        if lacks.flashinfer and flashinfer_phases(wins):
+        if unsupported.flashinfer and flashinfer_phases(wins):
             wins = {}
             notes.append(
                 f"Attention uses Triton alone, because FlashInfer is not built on the node of rank {rank}. "
@@ -116,22 +101,22 @@ def with_options(settings: EngineSettings, tuning: Tuning) -> EngineSettings:
     return settings.with_flags(**{f"enable_{option.replace('-', '_')}": True for option in tuning.options})
 
 
-def find_tuning(settings: EngineSettings, subject: Subject) -> Tuning | None:
-    if settings.kernels.disable_tuning_table or settings.kernels.plain_kernels:
+def table_for(settings: EngineSettings, config: ModelConfig, card: str) -> TuningTable:
+    subject = subject_of(settings, config, backend_for("cuda").dtype(settings, config), card)
+    return TuningTable(subject, settings.kernels.tuning_table)
+
+
+def find_tuning(kernels: KernelChoice, table: TuningTable) -> Tuning | None:
+    if kernels.disable_tuning_table or kernels.plain_kernels:
         return None
-    path = table_path(settings, subject)
-    if not settings.kernels.tuning_table and not os.path.exists(path):  # noqa: PTH110 (never raises)
+    if not table.named and not table.exists():
         log.info("There is no tuning table for this card and model, so rules pick the kernels. `shoal tune` makes one.")
         return None
     try:
-        return read_table(path, subject)
+        return table.read()
     except UnusableTable as error:
-        _pass_over(settings, path, str(error))
+        _reject(table, str(error))
         return None
-
-
-def card_subject(settings: EngineSettings, config: ModelConfig, device: torch.device) -> Subject:
-    return subject_of(settings, config, backend_for("cuda").dtype(settings, config), torch.cuda.get_device_name(device))
 
 
 def supports_pdl(device: torch.device) -> bool:
@@ -139,9 +124,9 @@ def supports_pdl(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (9, 0) and (driver is None or driver.cuda >= GRAPH_EDGES_CUDA)
 
 
-def _pass_over(settings: EngineSettings, path: Path, reason: str) -> None:
+def _reject(table: TuningTable, reason: str) -> None:
     """A table that was named must be used. One that only lay in the cache need not."""
-    fact = f"The tuning table {path} {reason}."
-    if settings.kernels.tuning_table:
+    fact = f"The tuning table {table.path} {reason}."
+    if table.named:
         raise LaunchError(f"{fact} Make it anew with `shoal tune` and the same flags, or leave out --tuning-table.")
     log.warning("%s Rules pick the kernels until `shoal tune` makes it anew.", fact)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,7 @@ import torch
 
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.launch_pb2 import RankEvent
-from shoal_shard.checkpoint.config import read_config
+from shoal_shard.checkpoint.config import ModelConfig, read_config
 from shoal_shard.checkpoint.end_tokens import end_token_ids
 from shoal_shard.checkpoint.locate import text_files
 from shoal_shard.config.settings import EngineSettings
@@ -24,20 +25,19 @@ from shoal_shard.errors import LaunchError
 from shoal_shard.host.background import in_thread
 from shoal_shard.host.link import RankLink
 from shoal_shard.layers.cache import State
+from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.footprint import meta_parts
 from shoal_shard.memory.peak import PeakMeter
+from shoal_shard.memory.plan import MemoryPlan
 from shoal_shard.memory.ranks import agree_on_plan
 from shoal_shard.models.draft import DraftCheckpoint, find_draft
+from shoal_shard.models.model import Model
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.world import World, choose_device
 from shoal_shard.preflight.findings import enforce
 from shoal_shard.preflight.rank import check_device, join_and_check
 from shoal_shard.proof.proof import Proof
-from shoal_shard.rank.compiling import (
-    LateCompilations,
-    compile_early,
-    use_kernel_cache,
-)
+from shoal_shard.rank.compiling import LateCompilations, compile_early, use_kernel_cache
 from shoal_shard.rank.flashinfer_builds import flashinfer_folder
 from shoal_shard.rank.kernel_choice import agree_on_tuning, with_options
 from shoal_shard.rank.loading import await_writer, fetch_weights, fill_weights
@@ -90,123 +90,138 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
 
 
 @dataclass(frozen=True)
-class Tryout:
+class DryRun:
     """For an engine that will not serve. It always runs the proof, and leaves no record of it."""
 
     tuning: Tuning  # in place of the table
     most_layers: int | None = None
 
 
+@dataclass(frozen=True)
+class _Planned:
+    config: ModelConfig
+    draft: DraftCheckpoint | None
+    parts: Parts  # on the rank's device
+    memory: MemoryPlan
+
+
 class Engine:
     """One rank's models and pools: planned, loaded and proven."""
 
     def __init__(
-        self, flags: EngineSettings, folder: Path, world: World, reporter: Reporter, tryout: Tryout | None = None
+        self, flags: EngineSettings, folder: Path, world: World, reporter: Reporter, dry_run: DryRun | None = None
     ) -> None:
-        device = world.device
-        backend = backend_for(device)
+        self._folder, self._world, self._reporter, self._backend = folder, world, reporter, backend_for(world.device)
+
         reporter.enter("planning")
         config = read_config(folder)
-        if tryout and tryout.most_layers:
-            config = replace(config, layers=min(config.layers, tryout.most_layers))
+        if dry_run and dry_run.most_layers:
+            config = replace(config, layers=min(config.layers, dry_run.most_layers))
         draft = find_draft(flags, config)
-        tuning = tryout.tuning if tryout else agree_on_tuning(flags, config, draft, world)
-        settings = with_options(flags, tuning)
-        self._settings, self._folder, self._world = settings, folder, world
-        meta = meta_parts(settings, config, world.layout, backend, tuning)
-        plan = agree_on_plan(settings, config, draft, meta, world, tuning)
+        self._tuning = dry_run.tuning if dry_run else agree_on_tuning(flags, config, draft, world)
+        self._settings = with_options(flags, self._tuning)
+        weight_folders, planned = self._download(self._plan(config, draft))
+        self.plan, self.info = planned.memory, self._describe(planned)
 
-        folders = []
-        if settings.model.load_format != "dummy":
-            folders = _fetch(settings, folder, draft, reporter)
-            # Without an index, only the weights themselves tell which layers are quantized.
-            planned = config, draft
-            config = read_config(folders[0])
-            draft = replace(draft, config=read_config(folders[1])) if draft else None
-            # Another node may have had the files all along, and ranks can only plan together.
-            if [1] in world.exchange([int((config, draft) != planned)]):
-                meta = meta_parts(settings, config, world.layout, backend, tuning)
-                plan = agree_on_plan(settings, config, draft, meta, world, tuning)
-        self.plan = plan
-        meter = PeakMeter(device, alone=settings.topology.ranks_per_gpu == 1) if backend.traits.own_memory else None
-        capacity = plan.capacity
-        self.info = ModelInfo(
-            name=settings.model.name,
-            model_path=settings.model.model_path,
-            architecture=config.architecture,
-            dtype=backend.dtype(settings, config),
-            vocab_size=config.vocab_size,
-            context_length=capacity.context_length,
-            eos_token_ids=end_token_ids(folder, config),
-        )
-
-        parts = replace(meta, device=device, context_length=capacity.row_length)
-        target = build_model(config, parts)
-        draft_model = draft.build(parts, target) if draft else None
-        models = [target, draft_model] if draft_model else [target]
-        self.proof = Proof(flags, models, parts, capacity, world, cached=not tryout)
-        if (
-            backend.traits.triton
-            and settings.kernels.attention_backend == "flashinfer"
-            and world.rank == settings.topology.local_ranks[0]
-        ):
-            log.info("Building FlashInfer's modules, which takes minutes unless they are on disk.")
-        compiling = in_thread(partial(compile_early, models, parts, capacity, config.vocab_size))
+        alone_on_card = flags.topology.ranks_per_gpu == 1
+        meter = PeakMeter(world.device, alone=alone_on_card) if self._backend.traits.own_memory else None
+        target = build_model(planned.config, planned.parts)
+        models = [target, planned.draft.build(planned.parts, target)] if planned.draft else [target]
+        self.proof = Proof(flags, models, planned.parts, self.plan.capacity, world, cached=not dry_run)
+        compiling = self._start_compiling(models, planned)
         if self.proof.due:
             reporter.enter("proving")
-            _prove_kernels(self.proof, compiling, reporter)
+            self._prove_kernels(compiling)
 
         reporter.enter("loading")
-        fill_weights(models, folders, reporter)
+        fill_weights(models, weight_folders, reporter)
 
         reporter.enter("warm-up")
         await_writer(compiling, flashinfer_folder(), reporter)
         self.proof.check_new_forms(reporter.tick)
-        torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
-        stages = assemble(target, draft_model, config, parts, capacity, plan.pages)
-        # A prefix's pages are of no use without the state that went with them.
-        stateful = any(isinstance(spec, State) for spec in target.caches)
-        self._prefix_caching = not (settings.limits.disable_radix_cache or stateful)
-        self.runner = Runner(
-            stages, capacity, world.rank // settings.topology.shard_ranks, settings.topology.pod_shards
-        )
-        capture = backend.capture(settings.graphs)
-        self.slowest_step_s = warm_up(self.runner, parts.kernels.warm_up_token_counts, capture, reporter.tick)
-        if self.proof.due:
-            self.proof.check_graphs(self.runner, reporter.tick)
-        self.peak_bytes = meter.report(plan.ranks[world.rank].peak_bytes) if meter else None
+        self.runner = self._allocate(models, planned)
+        self.slowest_step_s = self._warm_up(planned.parts)
+        self.peak_bytes = meter.report(self.plan.ranks[world.rank].peak_bytes) if meter else None
         self.late_compilations = LateCompilations()
-        if backend.traits.triton and not settings.kernels.plain_kernels and not tryout:
+        if self._backend.traits.triton and not flags.kernels.plain_kernels and not dry_run:
             self.late_compilations.watch()
 
+    def _plan(self, config: ModelConfig, draft: DraftCheckpoint | None) -> _Planned:
+        """Refuses a launch that does not fit, before a weight is fetched."""
+        meta = meta_parts(self._settings, config, self._world.layout, self._backend, self._tuning)
+        memory = agree_on_plan(self._settings, config, draft, meta, self._world, self._tuning)
+        parts = replace(meta, device=self._world.device, context_length=memory.capacity.row_length)
+        return _Planned(config, draft, parts, memory)
+
+    def _download(self, planned: _Planned) -> tuple[list[Path], _Planned]:
+        """The folder with each model's weights, the target's first, and a plan that suits what they hold."""
+        source, draft = self._settings.model, planned.draft
+        if source.load_format == "dummy":
+            return [], planned
+        target = fetch_weights(source.model_path, source.revision, self._folder, self._reporter)
+        folders = [target]
+        # Without an index, only the weights themselves tell which layers are quantized, so configs are read again.
+        if draft:
+            folders += [fetch_weights(draft.model_path, None, draft.folder, self._reporter) if draft.folder else target]
+            draft = replace(draft, config=read_config(folders[1]))
+        config = read_config(target)
+        # Another node may have had the files all along, and ranks can only plan together.
+        changed = self._world.on_any_rank((config, draft) != (planned.config, planned.draft))
+        return folders, self._plan(config, draft) if changed else planned
+
+    def _describe(self, planned: _Planned) -> ModelInfo:
+        return ModelInfo(
+            name=self._settings.model.name,
+            model_path=self._settings.model.model_path,
+            architecture=planned.config.architecture,
+            dtype=self._backend.dtype(self._settings, planned.config),
+            vocab_size=planned.config.vocab_size,
+            context_length=planned.memory.capacity.context_length,
+            eos_token_ids=end_token_ids(self._folder, planned.config),
+        )
+
+    def _start_compiling(self, models: Sequence[Model], planned: _Planned) -> Future[None]:
+        flashinfer = self._backend.traits.triton and self._settings.kernels.attention_backend == "flashinfer"
+        if flashinfer and self._world.rank == self._settings.topology.local_ranks[0]:
+            log.info("Building FlashInfer's modules, which takes minutes unless they are on disk.")
+        return in_thread(partial(compile_early, models, planned.parts, self.plan.capacity, planned.config.vocab_size))
+
+    def _prove_kernels(self, compiling: Future[None]) -> None:
+        try:
+            await_writer(compiling, flashinfer_folder(), self._reporter)
+        except LaunchError:
+            raise
+        except Exception:
+            # A kernel that does not compile fails its trial too, which names the flag that avoids it.
+            self.proof.check_kernels(self._reporter.tick)
+            raise
+        self.proof.check_kernels(self._reporter.tick)
+
+    def _allocate(self, models: Sequence[Model], planned: _Planned) -> Runner:
+        torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
+        target, draft, topology = models[0], models[1] if planned.draft else None, self._settings.topology
+        stages = assemble(target, draft, planned.config, planned.parts, self.plan.capacity, self.plan.pages)
+        # A prefix's pages are of no use without the state that went with them.
+        stateful = any(isinstance(spec, State) for spec in target.caches)
+        self._prefix_caching = not (self._settings.limits.disable_radix_cache or stateful)
+        return Runner(stages, self.plan.capacity, self._world.rank // topology.shard_ranks, topology.pod_shards)
+
+    def _warm_up(self, parts: Parts) -> float:
+        """Captures the graphs and proves them. Returns the seconds of the slowest step."""
+        capture, tick = self._backend.capture(self._settings.graphs), self._reporter.tick
+        slowest_step_s = warm_up(self.runner, parts.kernels.warm_up_token_counts, capture, tick)
+        if self.proof.due:
+            self.proof.check_graphs(self.runner, tick)
+        return slowest_step_s
+
     def leader(self, exchange: Exchange, trace: StepTrace | None = None) -> Leader:
-        settings, capacity = self._settings, self.plan.capacity
+        limits, capacity = self._settings.limits, self.plan.capacity
         pool = PagePool(capacity, self.plan.pages, caching=self._prefix_caching)
-        rows = settings.shard_requests(self.runner.shard) or capacity.running_requests
+        rows = self._settings.shard_requests(self.runner.shard) or capacity.running_requests
         scheduler = Scheduler(capacity, pool, rows)
         grammars = Grammars(text_files(self._folder).get("tokenizer.json"), self.info)
-        inbox = Inbox(scheduler, self.info, grammars, rows + settings.limits.max_queued_requests)
-        peers, overlap = StepChannel(self._world.shard_hosts), not settings.limits.disable_overlap_schedule
+        inbox = Inbox(scheduler, self.info, grammars, rows + limits.max_queued_requests)
+        peers, overlap = StepChannel(self._world.shard_hosts), not limits.disable_overlap_schedule
         return Leader(
             inbox, scheduler, self.runner, peers, exchange, self.late_compilations, trace or StepTrace(), overlap
         )
-
-
-def _prove_kernels(proof: Proof, compiling: Future[None], reporter: Reporter) -> None:
-    try:
-        await_writer(compiling, flashinfer_folder(), reporter)
-    except LaunchError:
-        raise
-    except Exception:
-        # A kernel that does not compile fails its trial too, which names the flag that avoids it.
-        proof.check_kernels(reporter.tick)
-        raise
-    proof.check_kernels(reporter.tick)
-
-
-def _fetch(settings: EngineSettings, folder: Path, draft: DraftCheckpoint | None, reporter: Reporter) -> list[Path]:
-    """The folder with each model's weights, the target's first."""
-    target = fetch_weights(settings.model.model_path, settings.model.revision, folder, reporter)
-    if draft is None:
-        return [target]
-    return [target, fetch_weights(draft.model_path, None, draft.folder, reporter) if draft.folder else target]

@@ -18,7 +18,7 @@ _CONTEXT = 1024
 _STEPS, _ROUNDS, _ENOUGH_S = 8, 9, 1.0
 
 
-def shrunk(settings: EngineSettings, max_context: int) -> EngineSettings:
+def small_engine(settings: EngineSettings, max_context: int) -> EngineSettings:
     """Flags for an engine with room for the timed steps and no more, so that it starts quickly."""
     shards = settings.topology.pod_shards
     return settings.with_flags(

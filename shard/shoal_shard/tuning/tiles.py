@@ -32,7 +32,7 @@ Job = Callable[[GpuKernels], list[Tensor]]
 M = TypeVar("M", bound=Matrix)
 
 
-class _Asked(dict[Product, None]):
+class _RecordingTable(dict[Product, None]):
     """A table without entries, which notes what it is asked for."""
 
     def get(self, product: Product, _: Any = None) -> None:
@@ -49,7 +49,7 @@ def measure_tiles(
             if deadline.cuts("tiles"):
                 return
             make: Callable[..., GpuKernels] = partial(GpuKernels, fused_projections=fused)
-            want = job(make(tiles=(asked := _Asked())))[0]
+            want = job(make(tiles=(asked := _RecordingTable())))[0]
             for product in [each for each in asked if each not in done]:
                 done.add(product)
                 yield product, *search(product, partial(_time_tile, job, make, product, want), deadline)

@@ -7,13 +7,13 @@ import torch
 from shoal_kernels.attention.choice import Case
 from shoal_kernels.linear.tiles import Product, Tile
 from shoal_shard.checkpoint.config import read_config
-from shoal_shard.config.settings import OPTIONS, EngineSettings
-from shoal_shard.engine.tuning_table import UNTUNED, Tuning, UnusableTable, encode, read_table, subject_of, write_table
+from shoal_shard.config.settings import OPTIONS, EngineSettings, KernelChoice
+from shoal_shard.engine.tuning_table import UNTUNED, Tuning, TuningTable, UnusableTable, subject_of
 from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.parallel.world import World
 from shoal_shard.rank import flashinfer_builds, kernel_choice
-from shoal_shard.rank.kernel_choice import Lacks, agree_on_tuning, find_tuning, narrow, with_options
+from shoal_shard.rank.kernel_choice import Unsupported, agree_on_tuning, find_tuning, usable_part, with_options
 from shoal_shard.tuning.timing import Timing, is_worth_keeping
 from tests.support.checkpoints import CONFIGS
 
@@ -22,15 +22,16 @@ SUBJECT = subject_of(SETTINGS, CONFIG, "bfloat16", "NVIDIA H100 80GB HBM3")
 TILES = {Product("split", "int4", 128, "bfloat16", (512, 4096), 16, 16): Tile(16, 32, 64, 2, 3, 5)}
 WINS = {Case("decode", 1, 1, 512): False, Case("prefill", 1, 4096, 4096): True}
 TUNING = Tuning(TILES, WINS, frozenset(OPTIONS))
-TEXT = encode(SUBJECT, TUNING)
+TABLE = TuningTable(SUBJECT)
+TEXT = TABLE.encode(TUNING)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_table_reads_back_even_after_an_editor_saved_it(tmp_path, encoding):
-    write_table(path := tmp_path / "new" / "table.json", SUBJECT, TUNING)
+    TuningTable(SUBJECT, str(path := tmp_path / "new" / "table.json")).write(TUNING)
     assert [*path.parent.iterdir()] == [path] and json.loads(path.read_text())["version"] == 1
     path.write_text(path.read_text(), encoding, newline="\r\n")
-    assert read_table(path, SUBJECT) == TUNING
+    assert TuningTable(SUBJECT, str(path)).read() == TUNING
 
 
 @pytest.mark.parametrize(
@@ -56,19 +57,22 @@ def test_a_table_reads_back_even_after_an_editor_saved_it(tmp_path, encoding):
 def test_a_damaged_or_foreign_table_says_why(tmp_path, text, cause):
     (path := tmp_path / "table.json").write_text(text)
     with pytest.raises(UnusableTable, match=cause):
-        read_table(path, SUBJECT)
+        TuningTable(SUBJECT, str(path)).read()
 
 
 def test_a_bad_table_stops_a_start_only_if_it_was_named(empty_cache, caplog):
-    assert find_tuning(SETTINGS, SUBJECT) is None and not caplog.text
-    write_table(path := SUBJECT.default_path, replace(SUBJECT, software="older"), TUNING)
-    assert find_tuning(SETTINGS, SUBJECT) is None and f"{path} was measured with the software 'older'" in caplog.text
+    assert find_tuning(KernelChoice(), TABLE) is None and not caplog.text
+    path = TABLE.path
+    TuningTable(replace(SUBJECT, software="older")).write(TUNING)
+    assert (
+        find_tuning(KernelChoice(), TABLE) is None and f"{path} was measured with the software 'older'" in caplog.text
+    )
     for named, cause in (path, "the software"), (path.parent, "Is a directory"), (path / "x", "cannot be read"):
         with pytest.raises(LaunchError, match=f"{cause}.*leave out --tuning-table"):
-            find_tuning(SETTINGS.with_flags(tuning_table=str(named)), SUBJECT)
-    write_table(path, SUBJECT, TUNING)
-    assert find_tuning(SETTINGS, SUBJECT) == TUNING
-    assert find_tuning(SETTINGS.with_flags(disable_tuning_table=True), SUBJECT) is None
+            find_tuning(KernelChoice(), TuningTable(SUBJECT, str(named)))
+    TABLE.write(TUNING)
+    assert find_tuning(KernelChoice(), TABLE) == TUNING
+    assert find_tuning(KernelChoice(disable_tuning_table=True), TABLE) is None
 
 
 def test_a_table_follows_a_models_sizes_and_not_its_name():
@@ -77,7 +81,7 @@ def test_a_table_follows_a_models_sizes_and_not_its_name():
 
     assert subject(replace(CONFIG, eos_token_ids=(7,)), max_running_requests=3) == SUBJECT
     others = subject(tp=2), subject(quantization="fp8"), subject(replace(CONFIG, intermediate_size=8))
-    assert len({each.default_path for each in (SUBJECT, *others)}) == 4
+    assert len({TuningTable(each).path for each in (SUBJECT, *others)}) == 4
 
 
 @pytest.mark.parametrize(
@@ -91,7 +95,7 @@ def test_a_table_follows_a_models_sizes_and_not_its_name():
     ],
 )
 def test_flags_beat_the_table(flags, options, flashinfer):
-    tuning, notes = narrow(settings := EngineSettings("model", **flags), TUNING, [Lacks()])
+    tuning, notes = usable_part(settings := EngineSettings("model", **flags), TUNING, [Unsupported()])
     assert {option for option in OPTIONS if with_options(settings, tuning).forced(option)} == options
     assert (tuning.tiles, tuning.flashinfer_wins, notes) == (TILES, WINS if flashinfer else {}, [])
 
@@ -120,10 +124,10 @@ def agree(empty_cache, monkeypatch):
             vars(world).update(heard=heard, said=[])
             return agree_on_tuning(settings, CONFIG, None, world), world.said
 
-        second, said = as_rank(1, [TEXT, json.dumps(astuple(Lacks()))], card, built, chains)
-        write_table(SUBJECT.default_path, SUBJECT, TUNING)
+        second, said = as_rank(1, [TEXT, json.dumps(astuple(Unsupported()))], card, built, chains)
+        TABLE.write(TUNING)
         first, told = as_rank(0, said, SUBJECT.card, True, True)
-        assert told == [TEXT, json.dumps(astuple(Lacks()))] and first == second
+        assert told == [TEXT, json.dumps(astuple(Unsupported()))] and first == second
         return first
 
     return run
@@ -131,7 +135,7 @@ def agree(empty_cache, monkeypatch):
 
 def test_every_rank_follows_the_table_of_rank_0(agree, caplog):
     caplog.set_level("INFO")
-    assert agree() == TUNING and f"Using the tuning table {SUBJECT.default_path}" in caplog.text
+    assert agree() == TUNING and f"Using the tuning table {TABLE.path}" in caplog.text
 
 
 def test_no_rank_waits_for_nvcc_because_another_has_built_flashinfer(agree, caplog):
@@ -143,7 +147,7 @@ def test_what_one_rank_cannot_run_none_does(agree, caplog):
     assert "dependent-launch" not in agree(chains=False).options
     assert agree(card="NVIDIA A100") == UNTUNED and "does not suit rank 1" in caplog.text
     with pytest.raises(LaunchError, match=r"does not suit rank 1.*A100"):
-        agree(SETTINGS.with_flags(tuning_table=str(SUBJECT.default_path)), card="NVIDIA A100")
+        agree(SETTINGS.with_flags(tuning_table=str(TABLE.path)), card="NVIDIA A100")
 
 
 @pytest.mark.parametrize(("after", "kept"), [((0.9, 1.02), True), ((0.98, 0.98), False), ((0.5, 1.05), False)])
