@@ -56,7 +56,7 @@ def busy_leader(folder: Path, requests: int) -> Leader:
         chunked_prefill_size=2**16,
     )
     world = World(0, torch.device("cpu"), Layout(), Group(), Group())
-    with patch("shoal_shard.engine.backend.CpuBackend.capture", return_value=lambda work: lambda: None):
+    with patch("shoal_shard.engine.graphs.Capture.__call__", return_value=lambda: None):
         leader = Engine(settings, folder, world, Mock()).leader(alone)
     # The bias keeps the stop token from being drawn, and it is still looked for.
     sampling = TokenSampling(

@@ -36,19 +36,28 @@ class Backend(ABC):
     profiled: ClassVar[tuple[ProfilerActivity, ...]]
     device: torch.device
 
-    @abstractmethod
-    def dtype(self, settings: EngineSettings, config: ModelConfig) -> str: ...
+    def dtype(self, settings: EngineSettings, config: ModelConfig) -> str:
+        named = settings.precision.dtype
+        return self._auto_dtype(config.dtype, settings.topology) if named == "auto" else named
 
-    @abstractmethod
     def kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning = UNTUNED) -> Kernels:
         """The tuning's options are not looked at: `with_options` has put them in the settings."""
+        if settings.kernels.plain_kernels or not (own := self._own_kernels(settings, config, tuning)):
+            return PlainKernels()
+        return SwappedKernels(own, settings.kernels.plain_ops) if settings.kernels.plain_ops else own
+
+    @abstractmethod
+    def _auto_dtype(self, stored: str, topology: Topology) -> str: ...
+
+    @abstractmethod
+    def _own_kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning) -> Kernels | None: ...
 
     @abstractmethod
     def capture(self, graphs: Graphs) -> Capture: ...
 
     @abstractmethod
     def free_memory(self, topology: Topology, local_pids: Sequence[int]) -> FreeMemory:
-        """This rank's share, where ranks have the same memory."""
+        """Ranks that draw on the same memory get equal shares of it."""
 
     @abstractmethod
     def fingerprint(self) -> dict[str, str | None]:
@@ -59,19 +68,17 @@ class CpuBackend(Backend):
     traits = CPU
     profiled = (ProfilerActivity.CPU,)
 
-    def dtype(self, settings: EngineSettings, config: ModelConfig) -> str:
-        if settings.precision.dtype != "auto":
-            return settings.precision.dtype
+    def _auto_dtype(self, stored: str, topology: Topology) -> str:
         # Ranks must agree, and another node may have another processor.
-        narrow = config.dtype == "bfloat16" and settings.topology.nnodes == 1 and processor.multiplies_bfloat16()
-        return "bfloat16" if narrow else "float32"
+        return (
+            stored if stored == "bfloat16" and topology.nnodes == 1 and processor.multiplies_bfloat16() else "float32"
+        )
 
-    def kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning = UNTUNED) -> Kernels:
-        choice, dtype = settings.kernels, getattr(torch, self.dtype(settings, config))
-        # A recording sees only PyTorch's operations.
-        if choice.plain_kernels or settings.graphs.record_cpu_graphs or dtype not in DTYPE_FLAGS:
-            return PlainKernels()
-        return _but_for(choice.plain_ops, CpuKernels(dtype, cache_folder() / "cpu"))
+    def _own_kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning) -> Kernels | None:
+        dtype = getattr(torch, self.dtype(settings, config))
+        if settings.graphs.record_cpu_graphs or dtype not in DTYPE_FLAGS:  # A recording sees only PyTorch's operations.
+            return None
+        return CpuKernels(dtype, cache_folder() / "cpu")
 
     def capture(self, graphs: Graphs) -> Capture:
         return recorded_capture() if graphs.record_cpu_graphs else Capture()
@@ -87,25 +94,22 @@ class CudaBackend(Backend):
     traits = CUDA
     profiled = (ProfilerActivity.CPU, ProfilerActivity.CUDA)
 
-    def dtype(self, settings: EngineSettings, config: ModelConfig) -> str:
-        return config.dtype if settings.precision.dtype == "auto" else settings.precision.dtype
+    def _auto_dtype(self, stored: str, topology: Topology) -> str:
+        return stored
 
-    def kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning = UNTUNED) -> Kernels:
+    def _own_kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning) -> Kernels:
         choice = settings.kernels
-        if choice.plain_kernels:
-            return PlainKernels()
         if choice.attention_backend == "flashinfer":
             self._require_flashinfer(settings, config)
         from shoal_kernels.gpu import GpuKernels  # Triton exists on Linux only.
 
         wins = {"triton": {}, "flashinfer": flashinfer_throughout(), None: tuning.flashinfer_wins}
-        tuned = GpuKernels(
+        return GpuKernels(
             fused_projections=bool(choice.enable_fused_projections),
             dependent_launch=bool(choice.enable_dependent_launch),
             tiles=tuning.tiles,
             flashinfer_wins=wins[choice.attention_backend],
         )
-        return _but_for(choice.plain_ops, tuned)
 
     def capture(self, graphs: Graphs) -> Capture:
         return cuda_capture(self.device)
@@ -143,7 +147,3 @@ class CudaBackend(Backend):
 def backend_for(device: torch.device | str) -> Backend:
     device = torch.device(device)
     return CudaBackend(device) if device.type == "cuda" else CpuBackend(device)
-
-
-def _but_for(plain_ops: Sequence[str], tuned: Kernels) -> Kernels:
-    return SwappedKernels(tuned, plain_ops) if plain_ops else tuned

@@ -17,6 +17,8 @@ Gapped = Callable[[Gap], None]  # work that calls its argument at each of its ga
 class Capture:
     """Captures nothing: to replay work is to call it again. A CPU serves this way."""
 
+    makes_graphs = False
+
     def __call__(self, work: Work) -> Work:
         return work
 
@@ -25,6 +27,8 @@ class Capture:
 
 
 class _GraphCapture(Capture):
+    makes_graphs = True
+
     def __init__(self, graph: Callable[[], AbstractContextManager[Work]]) -> None:
         """A `graph()` captures the work inside its `with` block, and gives the call that replays it."""
         self._graph = graph

@@ -9,6 +9,7 @@ import torch
 
 from shoal.v1.launch_pb2 import RankLaunch
 from shoal_shard.config.settings import KernelChoice, Topology
+from shoal_shard.config.traits import TRAITS
 from shoal_shard.parallel.group import Group
 from shoal_shard.parallel.world import World, join_world
 from shoal_shard.preflight.devices import AllReduce, Card, check_all_reduce, check_card, nccl_transports
@@ -38,7 +39,8 @@ def join_and_check(
     if group.size == 1:
         return world, []
     duration_s, wrong_elements = time_all_reduce(group, device)
-    transports = nccl_transports(read_own_log()) if device.type == "cuda" else ("gloo",)
+    library = TRAITS[device.type].collectives
+    transports = nccl_transports(read_own_log()) if library == "nccl" else (library,)
     result = AllReduce(group.size, 4 * _ELEMENTS, duration_s, wrong_elements, transports)
     return world, [check_all_reduce(result, nodes=topology.nnodes, infiniband=_active_infiniband())]
 

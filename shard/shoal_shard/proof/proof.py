@@ -18,8 +18,8 @@ from shoal_shard.layers.loader import load_dummy
 from shoal_shard.layers.parts import Parts
 from shoal_shard.parallel.world import World
 from shoal_shard.proof import replays
+from shoal_shard.proof.cache import ProofCache
 from shoal_shard.proof.findings import ProofError, Result
-from shoal_shard.proof.passes import PassFile, software
 from shoal_shard.proof.trials import Models, Samples, list_trials
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,9 @@ class Proof:
         self._fingerprint = backend.fingerprint()
         self._samples = Samples(models)
         self._trials = list_trials(self._samples, parts, capacity)
-        captures = backend.traits.device_graphs or settings.graphs.record_cpu_graphs
-        self._replays = [*replays.list_replays(capacity)] if captures else []
-        self._file = PassFile(self._conditions(models, capacity)) if cached else None
-        due = bool(self._trials or self._replays) and not (self._file and self._file.holds())
+        self._replays = [*replays.list_replays(capacity)] if backend.capture(settings.graphs).makes_graphs else []
+        self._cache = ProofCache(self._conditions(models, capacity)) if cached else None
+        due = bool(self._trials or self._replays) and not (self._cache and self._cache.holds())
         self.due = world.on_any_rank(due)
         if not self.due and (self._trials or self._replays) and world.rank == settings.topology.local_ranks[0]:
             log.info("An earlier start has proven these kernels on this hardware.")
@@ -69,8 +68,8 @@ class Proof:
             self._note(replay.op, replay.shape, replay.error(runner), replays.TOLERANCES[self._parts.dtype])
             tick()
         self._agree()
-        if self._file:
-            self._file.write()
+        if self._cache:
+            self._cache.write()
         if self._world.rank == self._settings.topology.local_ranks[0]:
             ops = ", ".join(dict.fromkeys(each.op for each in self.results))
             spent_s = self._spent_s + time.monotonic() - start
@@ -106,7 +105,6 @@ class Proof:
         graphs = [[len(model.decoder.layers) for model in models], layout.shard.size, layout.pod.size]
         return {
             **self._fingerprint,
-            **software(),
             "kernels": parts.kernels.identity(),
             "dtype": type_name(parts.dtype),
             "trials": [f"{trial.method}: {trial.shape}" for trial in self._trials],

@@ -28,10 +28,10 @@ def fetch_weights(model_path: str, revision: str | None, folder: Path, reporter:
         return locate(str(folder), weights=True)
     reporter.enter("downloading")
     # A node's ranks share one download, which the hub's locks give to any of them, so each watches the disk.
-    return await_writer(in_thread(find), folder.parents[1], reporter)
+    return await_with_progress(in_thread(find), folder.parents[1], reporter)
 
 
-def await_writer(work: Future[_T], folder: Path, reporter: Reporter) -> _T:
+def await_with_progress(work: Future[_T], folder: Path, reporter: Reporter) -> _T:
     """Waits for work that reports nothing itself. It counts as progress while what `folder` holds keeps changing."""
     seen_bytes = 0
     while wait([work], _LOOK_EVERY_S).not_done:

@@ -40,12 +40,12 @@ from shoal_shard.proof.proof import Proof
 from shoal_shard.rank.compiling import LateCompilations, compile_early, use_kernel_cache
 from shoal_shard.rank.flashinfer_builds import flashinfer_folder
 from shoal_shard.rank.kernel_choice import agree_on_tuning, with_options
-from shoal_shard.rank.loading import await_writer, fetch_weights, fill_weights
+from shoal_shard.rank.loading import await_with_progress, fetch_weights, fill_weights
 from shoal_shard.rank.loop import Leader, follow
 from shoal_shard.rank.pod import Exchange, PodExchange, alone
 from shoal_shard.rank.reporter import Reporter
 from shoal_shard.rank.steps import StepChannel
-from shoal_shard.rank.trace import StepTrace, order_trace
+from shoal_shard.rank.trace import StepTrace, trace_config
 from shoal_shard.scheduler.grammar import Grammars
 from shoal_shard.scheduler.inbox import Inbox
 from shoal_shard.scheduler.pages import PagePool
@@ -74,7 +74,7 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
     enforce(findings, show_all=rank == settings.topology.local_ranks[0])
     with torch.inference_mode():
         engine = Engine(settings, folder, world, reporter)
-        leader, trace = None, StepTrace(order_trace(settings.profiling, launch, rank, backend, reporter))
+        leader, trace = None, StepTrace(trace_config(settings.profiling, launch, rank, backend, reporter))
         if world.shard_hosts.rank == 0:
             exchange = PodExchange(launch.welcome.pod_service_address) if settings.topology.pod_shards > 1 else alone
             leader = engine.leader(exchange, trace)
@@ -137,7 +137,7 @@ class Engine:
         fill_weights(models, weight_folders, reporter)
 
         reporter.enter("warm-up")
-        await_writer(compiling, flashinfer_folder(), reporter)
+        await_with_progress(compiling, flashinfer_folder(), reporter)
         self.proof.check_new_forms(reporter.tick)
         self.runner = self._allocate(models, planned)
         self.slowest_step_s = self._warm_up(planned.parts)
@@ -188,7 +188,7 @@ class Engine:
 
     def _prove_kernels(self, compiling: Future[None]) -> None:
         try:
-            await_writer(compiling, flashinfer_folder(), self._reporter)
+            await_with_progress(compiling, flashinfer_folder(), self._reporter)
         except LaunchError:
             raise
         except Exception:

@@ -23,39 +23,39 @@ _KINETO_SILENT = "6"  # Below this, it prints lines of its own among the log's.
 
 
 @dataclass(frozen=True)
-class TraceOrder:
+class TraceConfig:
     path: Path
     steps: int
     activities: Sequence[profiler.ProfilerActivity]
     reporter: Reporter
 
 
-def order_trace(
+def trace_config(
     profiling: Profiling, launch: RankLaunch, rank: int, backend: Backend, reporter: Reporter
-) -> TraceOrder | None:
+) -> TraceConfig | None:
     if profiling.profile_dir is None:
         return None
     name = f"{launch.welcome.launch_id}-rank{rank}.json"  # Each replica and each restart has a launch id of its own.
     path = Path(profiling.profile_dir).absolute() / name
-    return TraceOrder(path, profiling.profile_steps or DEFAULT_STEPS, backend.profiled, reporter)
+    return TraceConfig(path, profiling.profile_steps or DEFAULT_STEPS, backend.profiled, reporter)
 
 
 class StepTrace:
-    """Records once. Before that, after it and without an order, its methods do nothing."""
+    """Records once. Before that, after it and without a config, its methods do nothing."""
 
-    def __init__(self, order: TraceOrder | None = None) -> None:
-        self._order = order
+    def __init__(self, config: TraceConfig | None = None) -> None:
+        self._config = config
         self._profile: profiler.profile | None = None
         self._steps = 0
 
     @property
     def full(self) -> bool:
         """The last step to record has been launched."""
-        return self._order is not None and self._steps >= self._order.steps
+        return self._config is not None and self._steps >= self._config.steps
 
     def start(self) -> None:
-        if self._order and not self._profile:
-            self._attempt(self._order, self._start)
+        if self._config and not self._profile:
+            self._attempt(self._config, self._start)
 
     def phase(self, name: str) -> AbstractContextManager[object]:
         return profiler.record_function(name) if self._profile else _UNNAMED
@@ -67,33 +67,33 @@ class StepTrace:
         return self.phase("launch")
 
     def finish(self) -> None:
-        if self._order and self._profile:
-            self._attempt(self._order, self._write)
-        self._order = self._profile = None
+        if self._config and self._profile:
+            self._attempt(self._config, self._write)
+        self._config = self._profile = None
 
-    def _attempt(self, order: TraceOrder, work: Callable[[TraceOrder], None]) -> None:
-        with order.reporter.profiling():
+    def _attempt(self, config: TraceConfig, work: Callable[[TraceConfig], None]) -> None:
+        with config.reporter.profiling():
             try:
-                work(order)
+                work(config)
             except Exception as error:  # The profiler's errors have no common base, and none is worth the shard.
-                log.warning("No trace was written to %s: %s: %s", order.path, type(error).__name__, error)
-                self._order = self._profile = None
+                log.warning("No trace was written to %s: %s: %s", config.path, type(error).__name__, error)
+                self._config = self._profile = None
 
-    def _start(self, order: TraceOrder) -> None:
+    def _start(self, config: TraceConfig) -> None:
         os.environ.setdefault("KINETO_LOG_LEVEL", _KINETO_SILENT)
-        self._profile = profiler.profile(activities=order.activities)
+        self._profile = profiler.profile(activities=config.activities)
         with uncollected():  # It imports some 900 modules, and a full collection over them would stall a step.
             self._profile.start()
 
-    def _write(self, order: TraceOrder) -> None:
+    def _write(self, config: TraceConfig) -> None:
         profile, self._profile = self._profile, None  # Freeing its events takes time too.
         assert profile
         profile.stop()
         # The export raises nothing when it cannot open the file or fill it, so both are checked here.
-        order.path.parent.mkdir(parents=True, exist_ok=True)
-        order.path.touch()
-        profile.export_chrome_trace(str(order.path))
-        if not order.path.read_bytes().rstrip().endswith(b"}"):
-            order.path.unlink()
+        config.path.parent.mkdir(parents=True, exist_ok=True)
+        config.path.touch()
+        profile.export_chrome_trace(str(config.path))
+        if not config.path.read_bytes().rstrip().endswith(b"}"):
+            config.path.unlink()
             raise OSError("the file was cut short; the disk may be full")
-        log.info("Wrote a trace of %d steps to %s", self._steps, order.path)
+        log.info("Wrote a trace of %d steps to %s", self._steps, config.path)

@@ -29,3 +29,20 @@ def test_flags_that_take_effect_get_none():
 def test_an_empty_profile_dir_is_not_taken_for_the_working_directory():
     with pytest.raises(ValueError, match="--profile-dir is empty"):
         EngineSettings("model", profile_dir="")
+
+
+def test_no_flag_is_in_two_groups():
+    settings = EngineSettings("model")
+    assert len(settings.flags) == sum(len(vars(group)) for group in vars(settings).values())
+
+
+def test_a_misspelt_setting_is_not_dropped():
+    with pytest.raises(TypeError, match="no setting named page_sise"):
+        EngineSettings("model", page_sise=4)
+
+
+def test_changed_flags_keep_the_others_and_are_checked_across_groups():
+    settings = EngineSettings("model", max_running_requests=3, tp=4, enable_dp_attention=True)
+    assert [settings.with_flags(dp=2).shard_requests(shard) for shard in (0, 1)] == [2, 1]
+    with pytest.raises(ValueError, match="shared by the pod, so it must be at least --dp 4"):
+        settings.with_flags(dp=4)

@@ -8,11 +8,11 @@ import pytest
 from torch import profiler
 
 from shoal_shard.engine.backend import CpuBackend
-from shoal_shard.rank.trace import StepTrace, TraceOrder
+from shoal_shard.rank.trace import StepTrace, TraceConfig
 
 
 def record(path, launches):
-    trace = StepTrace(TraceOrder(path, 2, CpuBackend.profiled, MagicMock()))
+    trace = StepTrace(TraceConfig(path, 2, CpuBackend.profiled, MagicMock()))
     for _ in range(launches):
         with trace.launch():
             pass

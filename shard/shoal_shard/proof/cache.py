@@ -16,10 +16,12 @@ log = logging.getLogger(__name__)
 VERSION = 1
 
 
-class PassFile:
+class ProofCache:
     def __init__(self, conditions: Mapping[str, object]) -> None:
-        """`conditions` are all that the outcome depends on, as plain JSON."""
-        self._text = json.dumps({"version": VERSION, "conditions": conditions}, indent=1)
+        """`conditions` are all that the outcome depends on besides the software, as plain JSON."""
+        source = [source_digest(package) for package in (shoal_kernels, shoal_shard)]
+        software = {"source": source, "python": platform.python_version(), "torch": str(torch.__version__)}
+        self._text = json.dumps({"version": VERSION, "conditions": {**conditions, **software}}, indent=1)
         self.path = cache_folder() / "proofs" / f"{digest(self._text)}.json"
 
     def holds(self) -> bool:
@@ -39,11 +41,3 @@ class PassFile:
             write_whole(self.path, self._text)
         except OSError as error:
             log.warning("The next start will prove the kernels again, as %s cannot be written: %s", self.path, error)
-
-
-def software() -> dict[str, object]:
-    return {
-        "source": [source_digest(package) for package in (shoal_kernels, shoal_shard)],
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-    }
