@@ -272,7 +272,7 @@ class Kernels(Protocol):
         """
 
     # These three bound what one call takes beside its inputs and results, for any count of tokens up to the given
-    # one. They touch no device, and the matrices may be on the meta device. A model counts them as activations.
+    # one. They touch no device, and the matrices may be on the meta device. `MetaKernels` allocates what they say.
 
     def norm_workspace_bytes(self, tokens: int, width: int) -> int:
         """For `rms_norm` and `add_rms_norm`."""
@@ -280,7 +280,7 @@ class Kernels(Protocol):
     def linear_workspace_bytes(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
         """For `linear` and `norm_linear`."""
 
-    def experts_workspace_bytes(self, experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype) -> int:
+    def experts_workspace_bytes(self, experts: Experts, top_k: int, tokens: int, dtype: torch.dtype) -> int:
         """For `route` and `experts_mlp`."""
 
     def ngram_lookup(self, tokens: Tensor, rows: Tensor, ends: Tensor, count: int) -> Tensor:

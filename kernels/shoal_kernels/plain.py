@@ -5,7 +5,7 @@ from torch import Tensor
 
 from shoal_kernels.attention import plain as attention
 from shoal_kernels.experts import plain as mixture
-from shoal_kernels.interface import AttentionShape, PlanAttention, PreNorm, Routing, WorkLimits
+from shoal_kernels.interface import AttentionShape, PlanAttention, PreNorm, WorkLimits
 from shoal_kernels.latent import plain as latent
 from shoal_kernels.linear import plain as matmul
 from shoal_kernels.matrix import Experts, Matrix
@@ -53,8 +53,8 @@ class PlainKernels:
     def linear_workspace_bytes(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
         return matmul.workspace_bytes(matrix, tokens, dtype)
 
-    def experts_workspace_bytes(self, experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype) -> int:
-        return mixture.workspace_bytes(experts, routing, tokens, dtype)
+    def experts_workspace_bytes(self, experts: Experts, top_k: int, tokens: int, dtype: torch.dtype) -> int:
+        return mixture.workspace_bytes(experts, top_k, tokens, dtype)
 
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
         return (

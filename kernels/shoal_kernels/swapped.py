@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shoal_kernels.attention import plain as attention
-from shoal_kernels.interface import AttentionShape, Kernels, PlanAttention, Routing, WorkLimits
+from shoal_kernels.interface import AttentionShape, Kernels, PlanAttention, WorkLimits
 from shoal_kernels.latent import plain as latent
 from shoal_kernels.matrix import Experts, Matrix
 from shoal_kernels.plain import PlainKernels
@@ -64,9 +64,9 @@ class SwappedKernels(PlainKernels):
     def linear_workspace_bytes(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
         return self._runner("linear").linear_workspace_bytes(matrix, tokens, dtype)
 
-    def experts_workspace_bytes(self, experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype) -> int:
+    def experts_workspace_bytes(self, experts: Experts, top_k: int, tokens: int, dtype: torch.dtype) -> int:
         runners = map(self._runner, ("routing", "experts"))
-        return max(each.experts_workspace_bytes(experts, routing, tokens, dtype) for each in runners)
+        return max(each.experts_workspace_bytes(experts, top_k, tokens, dtype) for each in runners)
 
     def _runner(self, op: str) -> Kernels:
         return PlainKernels() if op in self._plain_ops else self._tuned

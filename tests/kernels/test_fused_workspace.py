@@ -62,7 +62,7 @@ def test_experts_stay_within_their_bound(idle, form):
         used = scratch_bytes(
             lambda x: idle.experts_mlp(x, experts, *idle.route(x, router, None, routing)), empty(tokens, 7168)
         )
-        assert 0 < used <= idle.experts_workspace_bytes(experts, routing, tokens, torch.bfloat16)
+        assert 0 < used <= idle.experts_workspace_bytes(experts, routing.top_k, tokens, torch.bfloat16)
 
 
 @pytest.mark.parametrize("heads", [8, 128])

@@ -151,6 +151,6 @@ def test_a_swap_leaves_every_other_operation_tuned_and_plans_for_the_twin(fused,
     def scratch_bytes(kernels):
         own = kernels.workspace_bytes(GROUPED.shape, WorkLimits(DTYPE, 4096, 512, 8, 8, 5000))
         own += kernels.norm_workspace_bytes(512, 4096) + kernels.linear_workspace_bytes(matrix, 512, DTYPE)
-        return own + kernels.experts_workspace_bytes(experts, ROUTING, 512, DTYPE)
+        return own + kernels.experts_workspace_bytes(experts, ROUTING.top_k, 512, DTYPE)
 
     assert (scratch_bytes(swapped) > scratch_bytes(fused)) == (op not in ("swiglu", "norm-linear", "ngram"))

@@ -9,7 +9,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from shoal_kernels.interface import Routing
 from shoal_kernels.jit import ceil_div, device_function, kernel, next_power_of_two
 from shoal_kernels.linear.gpu import BLOCK_SUMS, split_bytes
 from shoal_kernels.linear.product import (
@@ -60,8 +59,8 @@ def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor, *, til
     return out
 
 
-def workspace_bytes(experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype, *, tiles: TileTable) -> int:
-    (held, width, hidden), pairs = experts.gate.shape, tokens * routing.top_k
+def workspace_bytes(experts: Experts, top_k: int, tokens: int, dtype: torch.dtype, *, tiles: TileTable) -> int:
+    (held, width, hidden), pairs = experts.gate.shape, tokens * top_k
     router = torch.empty(experts.total, hidden, dtype=dtype, device="meta")
     logits = max(split_bytes(router, tokens, dtype, tiles), 4 * tokens * experts.total)
     rounded = max(activations_bytes(experts.gate, tokens), activations_bytes(experts.down, pairs))

@@ -34,11 +34,11 @@ def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor) -> Ten
     return _experts_mlp(x, ids, shares, experts.first, *gate, *up, *down)
 
 
-def workspace_bytes(experts: Experts, routing: Routing, tokens: int, dtype: torch.dtype) -> int:
+def workspace_bytes(experts: Experts, top_k: int, tokens: int, dtype: torch.dtype) -> int:
     """One expert may get every token."""
     _, width, hidden = experts.gate.shape
     choosing = 4 * (tokens + experts.total) * hidden + 24 * tokens * experts.total
-    sorting = 48 * tokens * routing.top_k
+    sorting = 48 * tokens * top_k
     running = tokens * (8 * hidden + 2 * (hidden + width) * dtype.itemsize)
     unpacking = max(matmul.workspace_bytes(matrix, tokens, dtype) for matrix in (experts.gate, experts.down))
     return max(choosing, sorting + running + unpacking)

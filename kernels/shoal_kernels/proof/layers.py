@@ -93,7 +93,7 @@ def experts_trial(tokens: int, experts: Experts, routing: Routing, dtype: torch.
 
     shape = f"{tokens} tokens, each by {routing.top_k} of {experts.total} experts, which this rank has from "
     shape += f"{experts.first} as {matrix_name(experts.gate)} and {matrix_name(experts.down)}"
-    most_bytes = 3 * tokens * width * dtype.itemsize + mixture.workspace_bytes(experts, routing, tokens, dtype)
+    most_bytes = 3 * tokens * width * dtype.itemsize + mixture.workspace_bytes(experts, routing.top_k, tokens, dtype)
     return Trial("experts_mlp", shape, run, _rounding(experts.gate, tokens, dtype), most_bytes)
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from shoal_shard.config.capacity import Capacity
 from shoal_shard.engine.graphs import Capture
 from shoal_shard.engine.runner import Runner
 from shoal_shard.engine.scores import SCORED_AT_ONCE
+from shoal_shard.engine.transfer import PendingOutcome
 from shoal_shard.errors import LaunchError
 from shoal_shard.scheduler.batch import Batch
 from shoal_shard.scheduler.outbox import Outbox
 from shoal_shard.scheduler.request import Request
-from shoal_shard.scheduler.rows import Ints, RowLayout, RowWrites
+from shoal_shard.scheduler.rows import RowLayout, RowWrites
 
 
 def warm_up(runner: Runner, token_counts: Sequence[int], capture: Capture, tick: Callable[[], None]) -> float:
@@ -31,27 +32,40 @@ def warm_up(runner: Runner, token_counts: Sequence[int], capture: Capture, tick:
         tick()
     # Attention sees a shard's tokens, and an MLP the whole pod's.
     sizes = {1, *token_counts, *(-(-count // runner.pod_shards) for count in token_counts)}
-    smaller = [_step(capacity, tokens) for tokens in sorted(sizes) if tokens < capacity.step_tokens]
+    smaller = [dummy_step(capacity, tokens) for tokens in sorted(sizes) if tokens < capacity.step_tokens]
     smaller += _drafting_steps(capacity, token_counts)
-    largest = _step(capacity, capacity.step_tokens)
-    slowest_s = _run(runner, [largest, *smaller, _batch(capacity, _decodes(capacity), [], masked=False)], tick)
+    largest = dummy_step(capacity, capacity.step_tokens)
+    slowest_s = _run(runner, [largest, *smaller, _batch(capacity, capacity.running_requests, [], masked=False)], tick)
     if not capacity.token_buckets:
         return slowest_s
     # Only now, because a small step still runs kernel by kernel when another shard of the pod has a large one.
     for bucket in reversed(capacity.token_buckets):
         runner.capture_piecewise(bucket, capture)
         tick()
-    piecewise = _step(capacity, min(capacity.token_buckets[-1], capacity.prefill_tokens))
+    piecewise = dummy_step(capacity, min(capacity.token_buckets[-1], capacity.prefill_tokens))
     return max(slowest_s, _run(runner, [piecewise, largest], tick))  # The largest must fit beside the new graphs too.
+
+
+def launch_alone(runner: Runner, batch: Batch) -> PendingOutcome:
+    """As if every shard of the pod had this batch, and its grammars allowed every token."""
+    masks = np.full((len(batch.masked_draws), -(-runner.stages.logits.shape[1] // 32)), -1, np.int32)
+    return runner.launch(batch, (batch.counts,) * runner.pod_shards, lambda _: masks)
+
+
+def dummy_step(capacity: Capacity, tokens: int) -> Batch:
+    """Prefill at the end of the context, and decodes for the tokens that exceed its budget."""
+    longest, rows, prefill = capacity.context_length, capacity.running_requests, min(tokens, capacity.prefill_tokens)
+    chunks = [range(max(longest - prefill + spent, 0), longest) for spent in range(0, prefill, longest)][:rows]
+    more = -(-(tokens - prefill) // capacity.width)
+    return _batch(capacity, min(more, rows - len(chunks)), chunks, masked=True)
 
 
 def _run(runner: Runner, batches: Sequence[Batch], tick: Callable[[], None]) -> float:
     """Returns the seconds that the slowest took."""
-    slowest_s, mask_words = 0.0, -(-runner.stages.logits.shape[1] // 32)
+    slowest_s = 0.0
     for batch in batches:
-        start = time.monotonic()
-        allow_all = partial(_allow_all, len(batch.masked_draws), mask_words)
-        outcome = runner.launch(batch, (batch.counts,) * runner.pod_shards, allow_all).wait()
+        admitted, start = _admitted(batch, runner.capacity), time.monotonic()
+        outcome = launch_alone(runner, admitted).wait()
         slowest_s = max(slowest_s, time.monotonic() - start)
         if not np.isfinite(outcome.scores[:, :1]).all():
             raise LaunchError(
@@ -62,52 +76,42 @@ def _run(runner: Runner, batches: Sequence[Batch], tick: Callable[[], None]) -> 
     return slowest_s
 
 
-def _allow_all(draws: int, words: int, _: object) -> Ints:
-    return np.full((draws, words), -1, np.int32)
-
-
-def _decodes(capacity: Capacity) -> list[int]:
-    return [capacity.context_length - 1, *[1] * (capacity.running_requests - 1)]
-
-
-def _step(capacity: Capacity, tokens: int) -> Batch:
-    """Prefill at the end of the context, and decodes for the tokens that exceed its budget."""
-    longest, rows, prefill = capacity.context_length, capacity.running_requests, min(tokens, capacity.prefill_tokens)
-    chunks = [range(max(longest - prefill + spent, 0), longest) for spent in range(0, prefill, longest)][:rows]
-    more = -(-(tokens - prefill) // capacity.width)
-    return _batch(capacity, _decodes(capacity)[: min(more, rows - len(chunks))], chunks, masked=True)
-
-
 def _drafting_steps(capacity: Capacity, token_counts: Sequence[int]) -> list[Batch]:
     """A draft's head sees only the decodes, or a beam for each. The chunk keeps these steps out of the graphs."""
     beams = (1, capacity.drafts.topk) if capacity.drafts else ()
     counts = {min(-(-count // beam), capacity.running_requests - 1) for count in token_counts for beam in beams}
-    return [_batch(capacity, _decodes(capacity)[:count], [range(1)], masked=False) for count in sorted(counts)]
+    return [_batch(capacity, count, [range(1)], masked=False) for count in sorted(counts)]
 
 
-def _batch(capacity: Capacity, decodes: list[int], chunks: list[range], masked: bool) -> Batch:
-    """A step with every option on, for decodes at the given positions and chunks over the given positions.
-
-    No row has been given pages, so all of them use the padding's.
-    """
-    sampling = TokenSampling(
-        max_new_tokens=2, min_new_tokens=1, stop_token_ids=[0], logit_bias={0: 1}, top_logprobs=MAX_TOP_LOGPROBS,
-        temperature=1, top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.1, presence_penalty=1, frequency_penalty=1,
-    )  # fmt: skip
-    writes = RowWrites(RowLayout(capacity))
-    spans = [range(position, position + 1) for position in decodes] + chunks
-    for row, span in enumerate(spans, start=1):
-        prompt = [position % 7 for position in range(span.stop)]
-        request = Request.from_message(ShardRequest(prompt_ids=prompt, sampling=sampling), Outbox())
-        request.row, request.computed = row, span.start
-        writes.admit(request)
-    draws = np.arange(len(decodes) * capacity.width + len(chunks), dtype=np.int32)
+def _batch(capacity: Capacity, decodes: int, chunks: list[range], masked: bool) -> Batch:
+    """Scores every draw. The first decode is at the end of the context, and the chunks cover the given positions."""
+    roots = [capacity.context_length - 1, *[1] * decodes][:decodes]
+    draws = np.arange(decodes * capacity.width + len(chunks), dtype=np.int32)
     return Batch(
-        *writes.pairs(),
-        rows=np.arange(1, len(spans) + 1, dtype=np.int32),
-        kv_lengths=np.array([root + capacity.reach for root in decodes] + [chunk.stop for chunk in chunks], np.int32),
+        write_indices=draws[:0],
+        write_values=draws[:0],
+        rows=np.arange(1, decodes + len(chunks) + 1, dtype=np.int32),
+        kv_lengths=np.array([root + capacity.reach for root in roots] + [chunk.stop for chunk in chunks], np.int32),
         chunk_lengths=np.array([len(chunk) for chunk in chunks], np.int32),
         masked_draws=draws if masked else draws[:0],
         scored_draws=draws,
         scored_tokens=np.arange(min(sum(map(len, chunks)), SCORED_AT_ONCE), dtype=np.int32),
     )
+
+
+def _admitted(batch: Batch, capacity: Capacity) -> Batch:
+    """Gives each row a request with every option on. None has pages, so all of them use the padding's."""
+    sampling = TokenSampling(
+        max_new_tokens=2, min_new_tokens=1, stop_token_ids=[0], logit_bias={0: 1}, top_logprobs=MAX_TOP_LOGPROBS,
+        temperature=1, top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.1, presence_penalty=1, frequency_penalty=1,
+    )  # fmt: skip
+    writes, decodes, ends = RowWrites(RowLayout(capacity)), batch.counts.decodes, batch.kv_lengths.tolist()
+    spans = [(end - capacity.reach, 1) for end in ends[:decodes]]
+    spans += [(end - length, length) for end, length in zip(ends[decodes:], batch.chunk_lengths.tolist(), strict=True)]
+    for row, (computed, length) in enumerate(spans, start=1):
+        prompt = [position % 7 for position in range(computed + length)]
+        request = Request.from_message(ShardRequest(prompt_ids=prompt, sampling=sampling), Outbox())
+        request.row, request.computed = row, computed
+        writes.admit(request)
+    indices, values = writes.pairs()
+    return replace(batch, write_indices=indices, write_values=values)

@@ -66,10 +66,6 @@ class Attention(Module):
         x = self.output.forward(x.flatten(1))
         return self.group.all_reduce(x if self.output_scale == 1 else x.mul_(self.output_scale))
 
-    def activation_elements(self, tokens: int) -> int:
-        """The most that is live at once, besides the input. The rotated queries may be a view of something wider."""
-        return tokens * max(2 * self.qkv.width, self.output.inputs.size + self.output.width)
-
     def _qk_norm(self) -> QKNorm | None:
         if self.query_norm is None or self.key_norm is None:
             return None

@@ -1,14 +1,12 @@
 """A stack of pre-norm transformer layers."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from torch import Tensor, nn
 
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.layers.attention import Attention
 from shoal_shard.layers.latent_attention import LatentAttention
-from shoal_shard.layers.linear import Linear
 from shoal_shard.layers.mlp import GatedMLP
 from shoal_shard.layers.module import Module
 from shoal_shard.layers.moe import MixtureOfExperts
@@ -61,27 +59,6 @@ class Decoder(Module):
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
         stream = Stream(hidden)
-        for layer in self.layers:
+        for layer in self.registered:
             layer(stream, step)
         return stream.normalized(self.norm)
-
-    def activation_bytes(self, tokens: int, pod_tokens: int) -> int:
-        hidden_size = len(self.norm.weight)
-        own, everyones = tokens * hidden_size, pod_tokens * hidden_size
-        stages = [everyones + 2 * own]  # a norm reads a view of the pod's tokens, and may write two new tensors
-        for layer in self._distinct_layers:
-            stages.append(own + layer.attention.activation_elements(tokens))
-            stages.append(everyones + layer.mlp.activation_elements(pod_tokens))
-        blocks = [block for layer in self._distinct_layers for block in layer.modules()]
-        matrices = (block for block in blocks if isinstance(block, Linear | MixtureOfExperts))
-        workspace_bytes = max(
-            self.norm.workspace_bytes(tokens), *(each.workspace_bytes(pod_tokens) for each in matrices)
-        )
-        # The caller's input and the residual stream are live throughout.
-        return (2 * own + max(stages)) * self.parts.dtype.itemsize + workspace_bytes
-
-    @cached_property
-    def _distinct_layers(self) -> list[DecoderLayer]:
-        """One of each size and form, since a memory plan asks about many step sizes."""
-        kinds = {tuple((each.shape, each.dtype) for each in layer.parameters()): layer for layer in self.layers}
-        return list(kinds.values())

@@ -57,14 +57,6 @@ class LatentAttention(Module):
         x = self.output.forward(x.flatten(1))
         return self.group.all_reduce(x)
 
-    def activation_elements(self, tokens: int) -> int:
-        """The most that is live at once, besides the input."""
-        values = self.output.inputs.size
-        if self.query_up is None:
-            return tokens * (values + max(self.down.width, self.output.width))
-        making_queries = self.down.width + 2 * self.query_up.inputs.size + self.query_up.width
-        return tokens * max(making_queries, values + max(self.query_up.width, self.output.width))
-
     def _queries(self, down: Tensor, positions: Tensor, slots: Tensor, cache: Tensor) -> Tensor:
         """Also stores the step's latents."""
         row_dim, norm = self.shape.head_dim, self.latent_norm

@@ -67,13 +67,6 @@ class Linear(Stored):
         out = torch.cat([linear(x, weight.matrix, None) for weight, _ in self.runs], dim=1)
         return out if self.bias is None else out.add_(self.bias)
 
-    def workspace_bytes(self, tokens: int) -> int:
-        if self.width == 0 or self.inputs.size == 0:
-            return 0
-        kernels, dtype = self.parts.kernels, self.parts.dtype
-        unjoined = 0 if len(self.runs) == 1 else tokens * self.width * dtype.itemsize
-        return unjoined + max(kernels.linear_workspace_bytes(weight.matrix, tokens, dtype) for weight, _ in self.runs)
-
     def slices(self) -> Iterator[Slice]:
         first_row = 0
         for weight, sources in self.runs:

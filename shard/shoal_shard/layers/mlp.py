@@ -34,7 +34,3 @@ class GatedMLP(Module):
         if self.inner.size == 0:
             return self.forward(stream.normalized(norm))
         return self.down.forward(stream.projected(norm, self.gate_up, gated=True))
-
-    def activation_elements(self, tokens: int) -> int:
-        """The most that is live at once, besides the input."""
-        return tokens * (self.inner.size + max(self.gate_up.width, self.down.width))

@@ -103,17 +103,6 @@ class MixtureOfExperts(Stored):
             partial += self.shared.forward(hidden)
         return partial
 
-    def activation_elements(self, tokens: int) -> int:
-        """The most that is live at once, besides the input."""
-        choices = 8 * self.routing.top_k // self.parts.dtype.itemsize
-        shared = self.shared.activation_elements(tokens) if self.shared else 0
-        return tokens * (choices + self.experts.gate.shape[2]) + shared
-
-    def workspace_bytes(self, tokens: int) -> int:
-        if self.inner.size == 0:
-            return 0
-        return self.parts.kernels.experts_workspace_bytes(self.experts, self.routing, tokens, self.parts.dtype)
-
     def slices(self) -> Iterator[Slice]:
         if self.bias is not None:
             yield Slice(self.bias_name, (Share.whole(self.held.total),), self.bias, (-0.005, 0.005))

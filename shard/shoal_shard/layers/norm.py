@@ -25,8 +25,5 @@ class RMSNorm(Stored):
             return self.kernels.rms_norm(x, self.weight, self.eps), x
         return self.kernels.add_rms_norm(x, residual, self.weight, self.eps)
 
-    def workspace_bytes(self, tokens: int) -> int:
-        return self.kernels.norm_workspace_bytes(tokens, len(self.weight))
-
     def slices(self) -> Iterator[Slice]:
         yield Slice(f"{self.name}.weight", (Share.whole(len(self.weight)),), self.weight, dummy_range=(0.9, 1.1))

@@ -46,11 +46,6 @@ class TokenMatrix(Stored):
         logits = self.group.all_gather(logits.unsqueeze(0))  # [ranks, n, widest]
         return torch.cat([logits[rank, :, : share.size] for rank, share in enumerate(self.shares)], dim=1)
 
-    def logits_bytes(self, rows: int) -> int:
-        gathered = 0 if self.group.size == 1 else self.group.size * self.shares[0].size
-        workspace_bytes = self.kernels.linear_workspace_bytes(self.weight, rows, self.weight.dtype)
-        return rows * (gathered + self.own.total) * self.weight.element_size() + workspace_bytes
-
     def slices(self) -> Iterator[Slice]:
         hidden_size = self.weight.shape[1]
         block = (self.own, Share.whole(hidden_size))

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import chain
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal_shard.layers.cache import CacheSpec
 from shoal_shard.layers.slices import Stored
@@ -13,8 +14,14 @@ from shoal_shard.layers.step import Step
 class Model(Stored, ABC):
     """One rank's share. The loader, the proof and the memory plan find what it is made of by walking its modules."""
 
+    layers: nn.ModuleList  # `forward` runs what this holds, so that the memory plan can take the repeated ones out
     caches: Sequence[CacheSpec]  # one for each layer
     reads_previous_hidden = False  # whether its steps must bring `previous_hidden`
+
+    @property
+    def weight_bytes(self) -> int:
+        """With shared tensors counted once and the RoPE table included."""
+        return sum(tensor.nbytes for tensor in chain(self.parameters(), self.buffers()))
 
     @abstractmethod
     def forward(self, step: Step) -> Tensor:

@@ -12,7 +12,7 @@ from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.rotary import Rotary
 from shoal_shard.layers.step import Step
-from shoal_shard.models.causal_lm import CausalLM, held_bytes
+from shoal_shard.models.causal_lm import CausalLM
 from shoal_shard.models.deepseek import deepseek_layer
 from shoal_shard.models.model import Model
 
@@ -26,7 +26,7 @@ class NextN(Model):
         super().__init__()
         self.parts, self.name = parts, name
         # Methods, since a layer that was held here would count as this model's to load and to plan for.
-        self.embed, self._logits, self.logits_bytes = target.embed, target.logits, target.logits_bytes
+        self.embed, self._logits = target.embed, target.logits
         size, eps, group = config.hidden_size, config.norm_eps, parts.layout.shard
         self.embedding_norm = RMSNorm(parts, f"{name}.enorm", size, eps)
         self.hidden_norm = RMSNorm(parts, f"{name}.hnorm", size, eps)
@@ -35,7 +35,7 @@ class NextN(Model):
         self.merge = Linear(parts, inputs, [merged], bias=False, usually_packed=False)
         layer = deepseek_layer(config, parts, name, 0, Rotary(parts, config.rope, config.head_dim), sparse=True)
         self.decoder = Decoder(parts, [layer], RMSNorm(parts, f"{name}.shared_head.norm", size, eps))
-        self.caches = self.decoder.caches
+        self.layers, self.caches = self.decoder.registered, self.decoder.caches
 
     def forward(self, step: Step) -> Tensor:
         """Row i joins token i + 1, which is `step.token_ids[i]`, with the final hidden state of token i.
@@ -52,16 +52,6 @@ class NextN(Model):
     def leaves(self, name: str) -> bool:
         copies = f"{self.name}.embed_tokens.", f"{self.name}.shared_head.head."
         return not name.startswith(f"{self.name}.") or name.startswith(copies)
-
-    @property
-    def weight_bytes(self) -> int:
-        return held_bytes(self)
-
-    def activation_bytes(self, tokens: int, pod_tokens: int) -> int:
-        """As for the target. `previous_hidden` is the caller's to count."""
-        merging = 5 * tokens * self.merge.width * self.parts.dtype.itemsize
-        merging += max(self.merge.workspace_bytes(tokens), self.hidden_norm.workspace_bytes(tokens))
-        return max(merging, self.decoder.activation_bytes(tokens, pod_tokens))
 
     def _merged(self, token_ids: Tensor, previous_hidden: Tensor) -> Tensor:
         embedded, inputs = self.embedding_norm(self.embed(token_ids), None)[0], self.merge.inputs

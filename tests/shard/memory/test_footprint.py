@@ -73,8 +73,8 @@ def test_pieces_are_planned_for_and_fewer_are_offered_where_they_do_not_fit(tmp_
     planner, flags = Planner(config, None, backend_for("cuda")), {"context_length": 2048, "mem_fraction_static": 1.0}
     plain, pieces = (EngineSettings("model", enable_piecewise_cuda_graph=on, **flags) for on in (False, True))
     without, needed = (planner.plan(each, [FreeMemory("gpu", 2**36, 0)]).ranks[0].need for each in (plain, pieces))
-    # For 1,024 tokens: three indices, and in bfloat16 queries and results of 16 heads of 128 and a hidden state.
-    assert needed.buffer_bytes - without.buffer_bytes == 1024 * (3 * 4 + (2 * 16 * 128 + 1024) * 2)
+    # For 1,024 tokens: four indices, and in bfloat16 queries and results of 16 heads of 128 and a hidden state.
+    assert needed.buffer_bytes - without.buffer_bytes == 1024 * (4 * 4 + (2 * 16 * 128 + 1024) * 2)
     assert needed.graph_bytes - without.graph_bytes > 1024 * 2 * 3072 * 2  # The MLP's gate and up, at least.
 
     short = planner.plan(pieces, [FreeMemory("gpu", needed.fixed_bytes + 2048 * needed.kv_token_bytes - 1, 0)])
