@@ -1,6 +1,7 @@
 """One step as plain data: what the scheduler decided, and what the device answered."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -37,7 +38,7 @@ class Batch:
     scored_draws: Ints  # those whose logprobs are wanted
     scored_tokens: Ints  # indices, among the chunks' tokens, of those whose next prompt token is to be scored
 
-    @property
+    @cached_property
     def counts(self) -> Counts:
         chunks = len(self.chunk_lengths)
         return Counts(len(self.rows) - chunks, chunks, sum(self.chunk_lengths.tolist()))

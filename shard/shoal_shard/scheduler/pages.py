@@ -88,8 +88,8 @@ class PagePool:
         """Lets go of what no token from `computed` on can see. Then grows to `pages` pages, if there is room."""
         for group, window in self._windows:
             self._let_go(lease, group, self._first_seen(window, computed))
-        free, missing = self._free, pages - len(lease.pages[0])
-        if missing * self._groups > len(free) + len(self._unused):
+        free = self._free
+        if (pages - len(lease.pages[0])) * self._groups > len(free) + len(self._unused):
             return False
         for held in lease.pages:
             while len(held) < pages:
@@ -101,10 +101,12 @@ class PagePool:
         """Lets other requests find the full pages among the first `computed` tokens."""
         if not self._caching:
             return
-        nodes = lease.nodes
-        for index in range(len(nodes), min(computed, len(tokens) - self._lookahead) // self.page_size):
+        nodes, full_pages = lease.nodes, min(computed, len(tokens) - self._lookahead) // self.page_size
+        while (index := len(nodes)) < full_pages:
             parent, key = nodes[-1] if nodes else self._root, self._key(tokens, index, lease.salt)
-            own = _Node(key, parent, [held[index] for held in lease.pages], {}, 1)
+            own = _Node(key, parent, [], {}, 1)
+            for held in lease.pages:
+                own.pages.append(held[index])
             node = parent.children.setdefault(key, own)  # A tuple's hash is not cached, so it is looked up only once.
             if node is own:
                 self.journal.add(node, nodes, tokens, lease.salt)

@@ -48,6 +48,8 @@ class RowLayout:
         for name, width in self.widths.items():
             self.starts[name] = self.size
             self.size += math.ceil(self.rows * width / 4) * 4  # Kernels are compiled for 16-byte alignment.
+        self.row_pages, self.first_pages = capacity.row_pages, self.starts[self.page_tables[0]]
+        self.group_stride = (self.starts["tokens"] - self.first_pages) // len(self.page_tables)
 
 
 class RowWrites:
@@ -85,10 +87,11 @@ class RowWrites:
 
     def add_pages(self, row: int, groups: list[list[int]], had: int) -> None:
         """Entries behind a window are left as they are. Attention masks whatever those pages come to hold."""
-        for name, pages in zip(self._layout.page_tables, groups, strict=False):
-            start = self._start(name, row)
+        start, stride = self._layout.first_pages + row * self._layout.row_pages, self._layout.group_stride
+        for pages in groups:
             self._single_indices += range(start + had, start + len(pages))
             self._single_values += pages[had:]
+            start += stride
 
     def pairs(self) -> tuple[Ints, Ints]:
         indices, values = as_ints(self._single_indices), as_ints(self._single_values)

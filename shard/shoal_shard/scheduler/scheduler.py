@@ -81,9 +81,9 @@ class Scheduler:
         ahead = self._in_flight * (capacity.most_new_tokens - 1) + capacity.reach
         computed = decoders.computed.take(rows)
         kv_lengths = computed + ahead
-        for index in (kv_lengths > decoders.slots.take(rows)).nonzero()[0].tolist():
-            if request := decoders.requests[rows.item(index)]:  # An older one may just have had it preempted.
-                self._grow(step, request, computed.item(index), kv_lengths.item(index))
+        for row in rows[kv_lengths > decoders.slots.take(rows)].tolist():
+            if request := decoders.requests[row]:  # An older one may just have had it preempted.
+                self._grow(step, request, start := decoders.computed.item(row), start + ahead)
         if self.preemptions > preemptions:
             left = len(decoders.due())
             rows, computed, kv_lengths = rows[:left], computed[:left], kv_lengths[:left]
@@ -142,7 +142,7 @@ class Scheduler:
 
     def _grow(self, step: BatchBuilder, request: Request, computed: int, kv_length: int) -> bool:
         """Gives a request room for its next step, unless it has to be preempted itself."""
-        lease, had, pages = request.lease, len(request.lease.pages[0]), self._capacity.pages_for(kv_length)
+        lease, had, pages = request.lease, len(request.lease.pages[0]), -(-kv_length // self.pool.page_size)
         self.pool.publish(lease, request.tokens, computed)
         while not self.pool.advance(lease, computed, pages):
             youngest = next(reversed(self.running))
@@ -153,7 +153,7 @@ class Scheduler:
             if youngest is request:
                 return False
         step.writes.add_pages(request.row, lease.pages, had)
-        self._decoders.slots[request.row] = pages * self._capacity.page_size
+        self._decoders.slots[request.row] = pages * self.pool.page_size
         return True
 
     def _release(self, request: Request) -> None:
