@@ -1,4 +1,8 @@
-"""The private socket between a supervisor and one of its ranks: protobuf messages, each after its length."""
+"""What a supervisor and one of its ranks say on their `Child`'s socket: protobuf messages, each after its length.
+
+Every step passes here, so `Link.send` will not do: its pickles have no length, by which an event loop could read them
+without a thread, and take 2.9 us to write where these take 0.4.
+"""
 
 import asyncio
 import select

@@ -1,5 +1,7 @@
 """Hands drawn tokens and scores to their requests' outboxes, and sees which requests they end."""
 
+from collections.abc import Iterator
+
 import grpc
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +11,11 @@ from shoal.v1.shard_pb2 import TokenScore
 from shoal_shard.scheduler.request import Request
 from shoal_shard.scheduler.scheduled import Scheduled
 
-Scores = dict[int, NDArray[np.float32]]  # by draw
+Score = NDArray[np.float32]  # [logprob | top token ids | top logprobs]
 
 
-def hand_out_scores(scheduled: Scheduled, scores: NDArray[np.float32]) -> Scores:
-    """Delivers the scores of prompt tokens, and returns those of draws, which go out with their tokens."""
+def hand_out_scores(scheduled: Scheduled, scores: NDArray[np.float32]) -> dict[int, Score]:
+    """Delivers the scores of prompt tokens, and returns the others by draw, since they go out with their tokens."""
     scored_draws = scheduled.batch.scored_draws.tolist()
     for request, score in zip(scheduled.scored, scores[len(scored_draws) :], strict=True):
         if not request.ended:
@@ -21,44 +23,30 @@ def hand_out_scores(scheduled: Scheduled, scores: NDArray[np.float32]) -> Scores
     return dict(zip(scored_draws, scores, strict=False))
 
 
-def deliver_one_each(requests: list[Request], drawn: list[int], scores: Scores) -> list[Request]:
-    """Returns the requests that this ends."""
-    finished, scores_in_order = [], iter(scores.values())
+def deliver(requests: list[Request], drawn: list[int], scores: Iterator[Score]) -> list[Request]:
+    """Gives each request the token beside it, and returns those that this ends. A request may come several times.
+
+    `scores` has one for each place whose request wants logprobs.
+    """
+    finished = []
     for request, token in zip(requests, drawn, strict=False):
         tokens = request.tokens
-        # Nearly every token takes this branch, which a call would make twice as slow.
-        if len(tokens) < request.routine_length and token not in request.stop_ids:
+        # Nearly every token takes this short copy of `_append`. Without it, the host's time for a step of 2,560
+        # requests goes from 2.07 ms to 2.32 (`python -m benchmarks.host`).
+        if len(tokens) < request.fast_path_length and token not in request.stop_ids:
             tokens.append(token)
             outbox = request.outbox
             outbox.ids.append(request.id)
             outbox.token_ids.append(token)
             continue
-        score = next(scores_in_order) if request.logprobs else None
-        if not request.ended and _deliver(request, token, score):
+        score = next(scores) if request.logprobs else None
+        if not request.ended and _append(request, token, score):
+            request.end()
             finished.append(request)
     return finished
 
 
-def deliver_run(
-    request: Request, run: list[int], drafts: int, drawn: list[int], scores: Scores
-) -> tuple[bool, int, int]:
-    """Delivers the draws in `run` as far as the request goes. All but the last are accepted drafts.
-
-    Returns whether that ends it, and how many of its `drafts` count as accepted and as rejected.
-    """
-    before = len(request.tokens)
-    for draw in run:
-        if ended := _deliver(request, drawn[draw], scores.get(draw)):
-            break
-    if not (delivered := len(request.tokens) - before):
-        return ended, 0, 0
-    accepted = min(delivered, len(run) - 1)
-    request.outbox.accepted_drafts += [True] * accepted + [False] * (delivered - accepted)
-    request.outbox.rejected_drafts += [0] * (delivered - 1) + [drafts - accepted]
-    return ended, accepted, drafts - accepted
-
-
-def _deliver(request: Request, token: int, score: NDArray[np.float32] | None) -> bool:
+def _append(request: Request, token: int, score: Score | None) -> bool:
     """Gives a request its next token, and says whether that ends it."""
     tokens, outbox = request.tokens, request.outbox
     if len(tokens) < request.max_length:  # A request for no tokens has one drawn all the same.
@@ -80,7 +68,7 @@ def _deliver(request: Request, token: int, score: NDArray[np.float32] | None) ->
     return True
 
 
-def _token_score(request: Request, row: NDArray[np.float32]) -> TokenScore:
+def _token_score(request: Request, row: Score) -> TokenScore:
     top_ids, top_logprobs = row[1:].reshape(2, -1)[:, : request.sampling.top_logprobs]
     return TokenScore(
         id=request.id,

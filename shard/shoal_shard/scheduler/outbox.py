@@ -22,6 +22,11 @@ class Outbox:
     def refuse(self, request_id: int, code: grpc.StatusCode, reason: str) -> None:
         self.message.finishes.add(id=request_id, error_code=code.value[0], error_message=reason)
 
+    def note_drafts(self, tokens: int, accepted: int, rejected: int) -> None:
+        """Of the `tokens` that one request has just been given, the first `accepted` were drafts."""
+        self.accepted_drafts += [True] * accepted + [False] * (tokens - accepted)
+        self.rejected_drafts += [0] * (tokens - 1) + [rejected]
+
     def take(self) -> ShardMessage:
         if self.cache:
             self.cache.report(self.message.cache)

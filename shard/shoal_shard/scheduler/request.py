@@ -21,7 +21,7 @@ class Request:
     logprobs: bool
     unscored: range  # positions whose prediction of the next prompt token is still to be scored
     # While it has fewer tokens than this, a new one that is no stop token needs nothing but passing on.
-    routine_length: int
+    fast_path_length: int
     cache_salt: str
 
     constraint: Constraint | None = None
@@ -33,6 +33,9 @@ class Request:
     lease: Lease = field(default_factory=Lease)
     computed: int = 0  # tokens whose KV has been scheduled, not counting drafts that may yet be accepted
     decoding: bool = False  # every token that it was admitted with has been scheduled, and `Decoders` has it
+
+    def end(self) -> None:
+        self.ended, self.fast_path_length = True, 0
 
     @classmethod
     def from_message(cls, message: ShardRequest, outbox: Outbox) -> Self:
@@ -48,6 +51,6 @@ class Request:
             stop_ids=frozenset(sampling.stop_token_ids),
             logprobs=sampling.logprobs,
             unscored=range(prompt_length - 1 if sampling.prompt_logprobs else 0),
-            routine_length=0 if sampling.grammar or sampling.logprobs else max_length - 1,
+            fast_path_length=0 if sampling.grammar or sampling.logprobs else max_length - 1,
             cache_salt=message.cache_salt,
         )

@@ -15,7 +15,7 @@ from collections import OrderedDict
 from shoal_shard.config.capacity import Capacity
 from shoal_shard.scheduler.batch import Outcome
 from shoal_shard.scheduler.decoders import Decoders
-from shoal_shard.scheduler.delivery import Scores, deliver_one_each, deliver_run, hand_out_scores
+from shoal_shard.scheduler.delivery import Score, deliver, hand_out_scores
 from shoal_shard.scheduler.pages import Lease, PagePool
 from shoal_shard.scheduler.request import Request
 from shoal_shard.scheduler.rows import Ints, RowLayout
@@ -42,7 +42,7 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         """Ends a request wherever it is. What steps in flight produce for it is dropped."""
-        request.ended, request.routine_length = True, 0
+        request.end()
         self.queue.pop(request, None)
         if request.row:
             self._release(request)
@@ -66,7 +66,7 @@ class Scheduler:
         self._in_flight -= bool(scheduled.drawing)
         scores = hand_out_scores(scheduled, outcome.scores) if len(outcome.scores) else {}
         if outcome.kept is None:
-            finished = deliver_one_each(scheduled.drawing, outcome.drawn, scores)
+            finished = deliver(scheduled.drawing, outcome.drawn, iter(scores.values()))
         else:
             finished = self._commit_runs(scheduled, outcome.drawn, outcome.kept, scores)
         for request in finished:
@@ -91,22 +91,30 @@ class Scheduler:
         return rows, kv_lengths
 
     def _commit_runs(
-        self, scheduled: Scheduled, drawn: list[int], kept: list[list[int]], scores: Scores
+        self, scheduled: Scheduled, drawn: list[int], kept: list[list[int]], scores: dict[int, Score]
     ) -> list[Request]:
         """With speculation, a request gets its accepted drafts and the target's own token after them."""
-        finished = []
+        requests: list[Request] = []
+        draws: list[int] = []
+        verified = []
         for index, request in enumerate(scheduled.drawing):
             if request.ended:
                 continue
-            draws = scheduled.draws_of(index)
-            run = [draws[node] for node in kept[index] if node >= 0]
+            nodes = scheduled.draws_of(index)
+            run = [nodes[node] for node in kept[index] if node >= 0]
             if request.decoding and len(run) > 1:
                 self._decoders.computed[request.row] += len(run) - 1
-            ended, accepted, rejected = deliver_run(request, run, len(draws) - 1, drawn, scores)
-            self.accepted_drafts += accepted
-            self.rejected_drafts += rejected
-            if ended:
-                finished.append(request)
+            requests += [request] * len(run)
+            draws += run
+            verified.append((request, len(request.tokens), len(run) - 1, len(nodes) - 1))
+        wanted_scores = (scores[draw] for draw in draws if draw in scores)
+        finished = deliver(requests, [drawn[draw] for draw in draws], wanted_scores)
+        for request, length, matched, drafts in verified:
+            if delivered := len(request.tokens) - length:  # It may have ended part of the way through its run.
+                accepted = min(delivered, matched)
+                request.outbox.note_drafts(delivered, accepted, drafts - accepted)
+                self.accepted_drafts += accepted
+                self.rejected_drafts += drafts - accepted
         return finished
 
     def _admit(self, step: BatchBuilder) -> Request | None:
