@@ -4,12 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
-
-from shoal.security import interceptors
-from shoal.transport import SERVER_OPTIONS, bind, join_address
+from shoal._grpc_server import Health, make_server
+from shoal.transport import bind, join_address
 from shoal_router.settings import RouterSettings
 
 _POLL_S = 0.1
@@ -39,18 +35,15 @@ async def _listen_http(ports: RouterSettings, serving: Callable[[], bool], stack
 
 
 async def _listen_grpc(ports: RouterSettings, serving: Callable[[], bool], stack: contextlib.AsyncExitStack) -> int:
-    service = health.aio.HealthServicer()
-    status = health_pb2.HealthCheckResponse
+    server = make_server(ports.api_key, "API key")
+    health = Health(server)
 
     async def follow() -> None:
         while True:
-            await service.set("", status.SERVING if serving() else status.NOT_SERVING)
+            await health.report(serving())
             await asyncio.sleep(_POLL_S)
 
     stack.callback(asyncio.create_task(follow()).cancel)
-    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=interceptors(ports.api_key, "API key"))
-    health_pb2_grpc.add_HealthServicer_to_server(service, server)
-    reflection.enable_server_reflection((health.SERVICE_NAME, reflection.SERVICE_NAME), server)
     port = bind(server, ports.host, ports.grpc_port, ports.tls)
     await server.start()
     stack.push_async_callback(server.stop, None)

@@ -7,10 +7,10 @@ import logging
 import shlex
 
 from shoal._child import Link
+from shoal._lifetime import EXPLAINED, run_until_signalled
 from shoal.logs import LogSettings
 from shoal.security import ClusterSecurity, warn_if_open
 from shoal.transport import join_address
-from shoal_cli.lifetime import EXPLAINED, run_until_signalled
 from shoal_router.server import Ready, serve
 from shoal_router.settings import RouterSettings
 from shoal_router.tally import Tally

@@ -8,10 +8,10 @@ import sys
 from contextlib import closing
 
 from shoal._child import Child, watch
+from shoal._lifetime import EXPLAINED
 from shoal.logs import LogSettings
 from shoal.security import ClusterSecurity
 from shoal_cli import serve_settings
-from shoal_cli.lifetime import EXPLAINED
 from shoal_cli.node_health import answer_health
 from shoal_cli.serve_settings import Restarting, ShardSecurity
 from shoal_cli.shard import run_supervisor

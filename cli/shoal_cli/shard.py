@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Annotated
 
+from shoal._lifetime import run_until_signalled
 from shoal.logs import LogSettings
-from shoal_cli.lifetime import run_until_signalled
 from shoal_cli.serve_settings import ShardSecurity
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError

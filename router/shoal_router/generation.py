@@ -131,6 +131,7 @@ class Generation:
 
     def on_token(self, token_id: int) -> None:
         # On a busy router nearly every token ends here, and a new request waits for a whole step's worth of them.
+        # Without this fast path a step of 2,560 takes 1.4 ms in place of 0.8 (`python -m benchmarks.dispatch`).
         if self._uneventful_tokens and token_id not in self._stop_token_ids:
             self._uneventful_tokens -= 1
             self._token_ids.append(token_id)

@@ -6,7 +6,7 @@ import operator
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 import grpc
 
@@ -18,6 +18,8 @@ from shoal_router.slices import SLICE_S
 SUBMIT_BYTES = 2**19
 _BATCH_TOKENS = 64
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+_Tokens = Iterable[tuple[int, int, tuple[bool, int] | None]]  # stream id, token id, and what `on_drafts` takes
 
 
 class Receiver(Protocol):
@@ -42,7 +44,7 @@ class Multiplexer:
         self._receivers: dict[int, Receiver] = {}
         self._without_tokens: set[int] = set()  # Those of the receivers that have had none from this shard.
         self._outbox: deque[pb.ShardRequest] = deque()
-        self._has_mail = asyncio.Event()
+        self._has_outgoing = asyncio.Event()
         self._cancelled: set[int] = set()
 
     @property
@@ -55,7 +57,7 @@ class Multiplexer:
         self._receivers[request.id] = receiver
         self._without_tokens.add(request.id)
         self._outbox.append(request)
-        self._has_mail.set()
+        self._has_outgoing.set()
         return request.id
 
     def cancel(self, stream_id: int) -> None:
@@ -63,14 +65,14 @@ class Multiplexer:
         if self._receivers.pop(stream_id, None):
             self._without_tokens.discard(stream_id)
             self._cancelled.add(stream_id)
-            self._has_mail.set()
+            self._has_outgoing.set()
 
     async def next_message(self) -> pb.RouterMessage:
         """Waits until there is something to tell the shard."""
         message, size_bytes = pb.RouterMessage(), 0
         while not (self._outbox or self._cancelled):
-            self._has_mail.clear()
-            await self._has_mail.wait()
+            self._has_outgoing.clear()
+            await self._has_outgoing.wait()
         # A batch or a failover brings many long requests at once, and one message of them all would hold the loop.
         while self._outbox and size_bytes < SUBMIT_BYTES:
             size_bytes += self._outbox[0].ByteSize()
@@ -93,19 +95,20 @@ class Multiplexer:
         for score in message.scores[:]:
             if receiver := find(score.id):
                 receiver.on_score(score)
-        ids, drafts = message.ids[:], []
+        ids = message.ids[:]
+        drafts: Iterable[tuple[bool, int] | None] = itertools.repeat(None, len(ids))
         if message.accepted_drafts:
-            drafts = [message.accepted_drafts[:], message.rejected_drafts[:]]
-        tokens: Iterable[tuple[Any, ...]] = zip(ids, message.token_ids[:], *drafts, strict=True)
+            drafts = zip(message.accepted_drafts[:], message.rejected_drafts[:], strict=True)
+        tokens: _Tokens = zip(ids, message.token_ids[:], drafts, strict=True)
         if self._without_tokens and (new := self._without_tokens.intersection(ids)):
             # First tokens are written to their clients before the rest of the step is looked at.
             self._without_tokens -= new
             is_new, tokens = list(map(new.__contains__, ids)), list(tokens)
             first_finishes = [finish for finish in finishes if finish.id in new]
-            await self._hand_over(itertools.compress(tokens, is_new), bool(drafts), first_finishes)
+            await self._hand_over(itertools.compress(tokens, is_new), first_finishes)
             await asyncio.sleep(0)
             tokens = itertools.compress(tokens, map(operator.not_, is_new))
-        await self._hand_over(tokens, bool(drafts), finishes)
+        await self._hand_over(tokens, finishes)
 
     def lose_all(self, problem: str, death: str | None) -> None:
         receivers, self._receivers = self._receivers, {}
@@ -115,7 +118,7 @@ class Multiplexer:
         for receiver in receivers.values():
             receiver.on_lost(problem, death)
 
-    async def _hand_over(self, tokens: Iterable[tuple[Any, ...]], has_drafts: bool, finishes: list[pb.Finish]) -> None:
+    async def _hand_over(self, tokens: _Tokens, finishes: list[pb.Finish]) -> None:
         """With scores or stop strings, the tokens of one large request can take longer than the loop may be held."""
         tokens, started_s = iter(tokens), time.monotonic()
         while batch := list(itertools.islice(tokens, _BATCH_TOKENS)):
@@ -124,20 +127,13 @@ class Multiplexer:
                 self._cancelled.difference_update(finish.id for finish in finishes)
                 await asyncio.sleep(0)
                 started_s = time.monotonic()
-            self._hand_over_tokens(batch, has_drafts)
+            find = self._receivers.get
+            for stream_id, token_id, drafts in batch:
+                if receiver := find(stream_id):
+                    if drafts:
+                        receiver.on_drafts(*drafts)
+                    receiver.on_token(token_id)
         self._hand_over_finishes(finishes)
-
-    def _hand_over_tokens(self, tokens: list[tuple[Any, ...]], has_drafts: bool) -> None:
-        find = self._receivers.get
-        if has_drafts:
-            for stream_id, token_id, accepted, rejected in tokens:
-                if receiver := find(stream_id):
-                    receiver.on_drafts(accepted, rejected)
-                    receiver.on_token(token_id)
-        else:
-            for stream_id, token_id in tokens:
-                if receiver := find(stream_id):
-                    receiver.on_token(token_id)
 
     def _hand_over_finishes(self, finishes: list[pb.Finish]) -> None:
         for finish in finishes:

@@ -4,17 +4,15 @@ import asyncio
 import gc
 import logging
 import mmap
-import signal
 import socket
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
-import uvloop
-
 from shoal._child import Child, Link, watch
-from shoal.logs import LogSettings, configure_logging
+from shoal._lifetime import run_until_signalled
+from shoal.logs import LogSettings
 from shoal.security import ClusterSecurity
 from shoal.transport import cannot_listen
 from shoal_router.server import Ready, serve
@@ -81,12 +79,6 @@ def main(
     link: Link, index: int, settings: RouterSettings, cluster: ClusterSecurity, logs: LogSettings, table_fd: int
 ) -> None:
     """One worker. It tells its parent when it is ready, and drains on SIGTERM."""
-
-    async def work() -> None:
-        stop = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-        await serve(settings, link.send, stop, cluster, Tally(mmap.mmap(table_fd, 0), index))
-
+    tally = Tally(mmap.mmap(table_fd, 0), index)
     gc.freeze()  # Or each full collection would hold the loop while it goes over all that was imported.
-    configure_logging(f"router {index}", logs)
-    uvloop.run(work())
+    run_until_signalled(f"router {index}", logs, lambda stop: serve(settings, link.send, stop, cluster, tally))

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
-from shoal.security import ClusterSecurity, interceptors
-from shoal.transport import SERVER_OPTIONS, SHUTTING_DOWN, bind, join_address
+from shoal._grpc_server import Health, make_server
+from shoal.security import ClusterSecurity
+from shoal.transport import SHUTTING_DOWN, bind, join_address
 from shoal.v1 import shard_pb2, shard_pb2_grpc
 from shoal.v1.common_pb2 import (
     SHARD_STATE_DRAINING,
@@ -53,13 +52,9 @@ class Front(shard_pb2_grpc.ShardServiceServicer):
         self._last_step: Sequence[StepMetadata] = ()
         self._streams: dict[int, _Stream] = {}
         self._stream_ids = itertools.count(1)
-        self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(
-            options=SERVER_OPTIONS, interceptors=interceptors(cluster.cluster_token, "cluster token")
-        )
+        self._server = make_server(cluster.cluster_token, "cluster token")
         shard_pb2_grpc.add_ShardServiceServicer_to_server(self, self._server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        self._health = Health(self._server, _SERVICE)
         self.port = bind(self._server, host, port, cluster.tls)
         self.published_address = join_address(published_host, self.port)
 
@@ -73,12 +68,7 @@ class Front(shard_pb2_grpc.ShardServiceServicer):
             self.model, self.leader, self._load, self._last_step = ShardModel(), None, ShardLoad(), ()
         else:
             self._failure = failure
-        serving = state == SHARD_STATE_SERVING
-        for service in ("", _SERVICE):
-            await self._health.set(
-                service,
-                health_pb2.HealthCheckResponse.SERVING if serving else health_pb2.HealthCheckResponse.NOT_SERVING,
-            )
+        await self._health.report(state == SHARD_STATE_SERVING)
         if state == SHARD_STATE_FAILED:
             self._end_streams()
 

@@ -13,8 +13,9 @@ from typing import Any, Protocol
 import grpc
 
 import shoal
-from shoal.security import ClusterSecurity, bearer, interceptors
-from shoal.transport import CHANNEL_OPTIONS, SERVER_OPTIONS, bind, join_address
+from shoal._grpc_server import make_server
+from shoal.security import ClusterSecurity, bearer
+from shoal.transport import bind, join_address, open_async_channel
 from shoal.v1 import launch_pb2_grpc
 from shoal.v1.launch_pb2 import Hello, NodeMessage, Welcome
 from shoal_shard.config.settings import EngineSettings, Topology, as_flag
@@ -105,8 +106,7 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
 
     async def _wait_for_nodes(self, host: str) -> None:
         topology = self._topology
-        options = tuple((dict(SERVER_OPTIONS) | _KEEPALIVE).items())
-        server = grpc.aio.server(options=options, interceptors=interceptors(self._secret, "cluster token"))
+        server = make_server(self._secret, "cluster token", _KEEPALIVE)
         launch_pb2_grpc.add_NodeServiceServicer_to_server(self, server)
         address = join_address(host, bind(server, host, topology.meeting_point()[1]))
         self._server = server
@@ -181,8 +181,7 @@ class _Spoke:
         self._topology = topology
         self._listener = listener
         self._metadata = bearer(secret)
-        options = tuple((dict(CHANNEL_OPTIONS) | _KEEPALIVE).items())
-        self._channel = grpc.aio.insecure_channel(join_address(*topology.meeting_point()), options=options)
+        self._channel = open_async_channel(join_address(*topology.meeting_point()), overrides=_KEEPALIVE.items())
         self._outgoing: asyncio.Queue[NodeMessage | None] = asyncio.Queue()
         self._listening: asyncio.Task[None] | None = None
 

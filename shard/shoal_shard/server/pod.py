@@ -6,8 +6,8 @@ from typing import Any
 
 import grpc
 
-from shoal.security import interceptors
-from shoal.transport import SERVER_OPTIONS, bind, join_address
+from shoal._grpc_server import make_server
+from shoal.transport import bind, join_address
 from shoal.v1 import pod_pb2_grpc
 from shoal.v1.common_pb2 import StepMetadata
 from shoal.v1.pod_pb2 import PodStep
@@ -24,7 +24,7 @@ class PodHub(pod_pb2_grpc.PodServiceServicer):
         self._step_id = 0
         self._asleep = True
         self._arrived: dict[int, tuple[StepMetadata, asyncio.Future[PodStep]]] = {}
-        self._server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=interceptors(secret, "cluster token"))
+        self._server = make_server(secret, "cluster token")
         pod_pb2_grpc.add_PodServiceServicer_to_server(self, self._server)
         self.address = join_address(host, bind(self._server, host, 0))
 

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import uvloop
 
@@ -10,11 +11,13 @@ from shoal.logs import LogSettings, configure_logging
 
 EXPLAINED = 3  # The exit status of a child that has logged why it cannot run.
 
+_T = TypeVar("_T")
 
-def run_until_signalled(source: str, logs: LogSettings, server: Callable[[asyncio.Event], Awaitable[int]]) -> int:
+
+def run_until_signalled(source: str, logs: LogSettings, server: Callable[[asyncio.Event], Awaitable[_T]]) -> _T:
     """SIGTERM or Ctrl-C sets the server's event, so that it drains. Ctrl-C again ends it at once."""
 
-    async def run() -> int:
+    async def run() -> _T:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
 
         def interrupt() -> None:
