@@ -40,7 +40,7 @@ from shoal.v1 import inference_pb2 as pb
 from shoal.v1.shard_pb2 import ShardMessage
 from shoal_router.server import serve
 from shoal_router.settings import RouterSettings
-from shoal_router.tally import Tally
+from shoal_router.stats import Stats
 from tests.router import checkpoints, dialects
 from tests.support.fake_shard import FakeShard, model_files
 
@@ -182,7 +182,7 @@ async def be_router(shard: str) -> None:
     # The shard falls silent while it makes up a long prompt's scores.
     settings = RouterSettings((shard,), port=0, grpc_port=0, shard_timeout=600)
     stop, security = asyncio.Event(), ClusterSecurity()
-    serving = serve(settings, lambda ready: print(json.dumps(vars(ready)), flush=True), stop, security, Tally())
+    serving = serve(settings, lambda ready: print(json.dumps(vars(ready)), flush=True), stop, security, Stats())
     await asyncio.gather(serving, watch())
 
 

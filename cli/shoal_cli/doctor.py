@@ -23,7 +23,7 @@ _NO_MODEL = "none"
 
 
 @dataclass(frozen=True)
-class Scope:
+class DoctorOptions:
     model_path: Annotated[str, "A folder or hub name. With one, its config and memory plan are checked.", "--model"] = (
         _NO_MODEL
     )
@@ -33,23 +33,23 @@ class Scope:
 
 
 # All of `serve`'s flags are taken, so that its command line works as it is.
-SETTINGS = (Scope, *serve_settings.SETTINGS)
+SETTINGS = (DoctorOptions, *serve_settings.SETTINGS)
 FIXED = serve_settings.FIXED  # Of the router's flags, the ports are checked.
 
 
-def run(scope: Scope, settings: EngineSettings, routing: RouterSettings, *_: object) -> int:
+def run(options: DoctorOptions, settings: EngineSettings, routing: RouterSettings, *_: object) -> int:
     def show(line: str) -> None:
         print(printable(redact(line, os.environ)), flush=True)
 
-    if scope.kernels and settings.model.model_path == _NO_MODEL:
+    if options.kernels and settings.model.model_path == _NO_MODEL:
         warn("shoal doctor: --kernels needs --model-path, whose config.json gives the shapes.")
         return 2
     facts = gather_host_facts()
     show("Environment")
     for line in describe_environment(facts, os.environ):
         show(f"  {line}")
-    show("\nKernels" if scope.kernels else "\nChecks")
-    findings = _prove(facts, settings) if scope.kernels else _examine(facts, settings, routing)
+    show("\nKernels" if options.kernels else "\nChecks")
+    findings = _prove(facts, settings) if options.kernels else _examine(facts, settings, routing)
     for finding in findings:
         show(f"  {finding.level:8}{finding}")
     return int(any(finding.level == "error" for finding in findings))

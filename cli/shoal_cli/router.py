@@ -13,7 +13,7 @@ from shoal.security import ClusterSecurity, warn_if_open
 from shoal.transport import join_address
 from shoal_router.server import Ready, serve
 from shoal_router.settings import RouterSettings
-from shoal_router.tally import Tally
+from shoal_router.stats import Stats
 from shoal_router.workers import supervise
 from shoal_shard.errors import explain
 
@@ -30,7 +30,7 @@ def run(settings: RouterSettings, cluster: ClusterSecurity, logs: LogSettings) -
         warn_if_open(logger, settings.host, settings.api_key, settings.tls, "--api-key")
         if settings.workers > 1:
             return await supervise(settings, announce, stop, cluster, logs)
-        await serve(settings, announce, stop, cluster, Tally())
+        await serve(settings, announce, stop, cluster, Stats())
         return 0
 
     gc.freeze()  # Or each full collection would hold the loop while it goes over all that was imported.

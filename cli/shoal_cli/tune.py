@@ -17,7 +17,7 @@ _TILE_TOKENS = 1, 8, 32, 256, 4096  # one of each class
 
 
 @dataclass(frozen=True)
-class Effort:
+class TuneOptions:
     only: Annotated[tuple[Part, ...], "The parts to measure. The table keeps what it has for the others."] = ()
     time_limit: Annotated[
         float | None, "Seconds after which no further measurement begins. Tiles get half, if other parts follow."
@@ -32,19 +32,19 @@ class Effort:
 
 
 # All of `serve`'s flags are taken, so that its command line works as it is.
-SETTINGS = tuple(dict.fromkeys((EngineSettings, Effort, *serve_settings.SETTINGS)))
+SETTINGS = tuple(dict.fromkeys((EngineSettings, TuneOptions, *serve_settings.SETTINGS)))
 FIXED = serve_settings.FIXED
 
 
-def run(settings: EngineSettings, effort: Effort, *_: object) -> int:
+def run(settings: EngineSettings, options: TuneOptions, *_: object) -> int:
     try:
-        return _tune(settings, effort, Deadline(time.monotonic() + (effort.time_limit or math.inf)))
+        return _tune(settings, options, Deadline(time.monotonic() + (options.time_limit or math.inf)))
     except LaunchError as error:
         warn(f"shoal tune: {error}")
         return 1
 
 
-def _tune(settings: EngineSettings, effort: Effort, deadline: Deadline) -> int:
+def _tune(settings: EngineSettings, options: TuneOptions, deadline: Deadline) -> int:
     import torch  # --help and a mistake need not wait for it.
 
     if settings.kernels.plain_kernels or settings.kernels.disable_tuning_table:
@@ -56,12 +56,12 @@ def _tune(settings: EngineSettings, effort: Effort, deadline: Deadline) -> int:
     from shoal_shard.tuning.tuner import Tuner
 
     faulthandler.enable(2)
-    parts = effort.only or get_args(Part)
+    parts = options.only or get_args(Part)
     with torch.inference_mode():
         tuner = Tuner(settings, _show)
         if "tiles" in parts:
             tuner.tune_tiles(
-                effort.tile_tokens or _TILE_TOKENS, deadline.halfway() if {*parts} - {"tiles"} else deadline
+                options.tile_tokens or _TILE_TOKENS, deadline.halfway() if {*parts} - {"tiles"} else deadline
             )
         tuner.tune_options([option for option in OPTIONS if option in parts], deadline)
         if "flashinfer" in parts:

@@ -6,6 +6,6 @@ a `generation.Generation` puts that on the shard that `fleet` picks, through the
 The tokens that come back become text in `output`, when `pacer` gives their stream its turn, and `interleave` joins the
 streams of several choices.
 
-The fleet finds its shards by `discovery` and picks among them by `choice`. `tally` counts what happens and `metrics`
+The fleet finds its shards by `discovery` and picks among them by `policy`. `stats` counts what happens and `metrics`
 shows it. `server` runs one router, and `workers` several on the same ports.
 """

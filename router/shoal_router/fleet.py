@@ -14,10 +14,10 @@ from shoal.limits import InvalidRequest
 from shoal.security import ClusterSecurity
 from shoal.v1.common_pb2 import ShardStatus
 from shoal.v1.shard_pb2 import ShardModel, ShardRequest
-from shoal_router.choice import choose
 from shoal_router.discovery import Discovery, Target
 from shoal_router.link import ShardLink
 from shoal_router.model import ServedModel, fingerprint
+from shoal_router.policy import choose
 from shoal_router.settings import RouterSettings
 from shoal_router.text.loader import TokenizerLoader
 

@@ -27,7 +27,7 @@ from shoal_router.pacer import Pacer
 from shoal_router.prompt_scores import in_parts
 from shoal_router.settings import RouterSettings
 from shoal_router.slices import Slices
-from shoal_router.tally import FAILOVERS, FIRST_TOKEN, INTER_TOKEN, OUTPUT_TOKENS, PAUSES, Tally
+from shoal_router.stats import FAILOVERS, FIRST_TOKEN, INTER_TOKEN, OUTPUT_TOKENS, PAUSES, Stats
 
 logger = logging.getLogger(__name__)
 
@@ -35,17 +35,17 @@ REFUSED_RETRY_S = 0.25
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class SharedState:
     """What all the generations of a router share."""
 
     fleet: Fleet
     pacer: Pacer
-    tally: Tally
+    stats: Stats
     settings: RouterSettings
 
 
 @dataclass
-class Home:
+class Affinity:
     """The shard that the choices for one prompt last went to. They go together, to share its prefill."""
 
     link: ShardLink | None = None
@@ -56,19 +56,19 @@ class Generation:
         self,
         output: Output,
         model: ServedModel,
-        around: Surroundings,
+        shared: SharedState,
         arrived_s: float,
         blocks: Sequence[int] = (),
-        home: Home | None = None,
+        affinity: Affinity | None = None,
         slices: Slices | None = None,
     ) -> None:
         """The choices of a request share `slices`, since they all start at once, and may all end at once."""
-        self._blocks, self._home, self._slices = blocks, home, slices
+        self._blocks, self._affinity, self._slices = blocks, affinity, slices
         self._prompt_scores: deque[TokenScore] = deque()
-        self.output, self._model, self._around = output, model, around
-        self._max_lag_tokens = around.settings.max_lag_tokens
+        self.output, self._model, self._shared = output, model, shared
+        self._max_lag_tokens = shared.settings.max_lag_tokens
         # While the stream waits for its turn, this many more tokens need no decision.
-        self._uneventful_tokens = 0
+        self._fast_path_tokens = 0
         self._token_ids, self._stop_token_ids = output.token_ids, output.stop_token_ids
         self._last_sent_s = arrived_s
         self.shard_address = ""  # The latest.
@@ -132,8 +132,8 @@ class Generation:
     def on_token(self, token_id: int) -> None:
         # On a busy router nearly every token ends here, and a new request waits for a whole step's worth of them.
         # Without this fast path a step of 2,560 takes 1.4 ms in place of 0.8 (`python -m benchmarks.dispatch`).
-        if self._uneventful_tokens and token_id not in self._stop_token_ids:
-            self._uneventful_tokens -= 1
+        if self._fast_path_tokens and token_id not in self._stop_token_ids:
+            self._fast_path_tokens -= 1
             self._token_ids.append(token_id)
             return
         output = self.output
@@ -142,14 +142,14 @@ class Generation:
         if output.finish_reason:
             self._leave_shard()
         elif unsent_tokens >= self._max_lag_tokens:
-            self._around.tally.add(PAUSES)
+            self._shared.stats.add(PAUSES)
             self._leave_shard()
         elif unsent_tokens == 1:
-            self._uneventful_tokens = min(output.uneventful_tokens, self._max_lag_tokens - 2)
+            self._fast_path_tokens = min(output.fast_path_tokens, self._max_lag_tokens - 2)
             if len(output.token_ids) == 1:
                 self._news.set()  # The first token waits for nothing.
             else:
-                self._around.pacer.wake(self._news)
+                self._shared.pacer.wake(self._news)
 
     def on_finish(self, reason: FinishReason.ValueType) -> None:
         self.output.finish(reason)
@@ -167,7 +167,7 @@ class Generation:
         self._refusals.clear()
         if death:
             self._deaths.add(death)
-        if len(self._deaths) >= self._around.settings.max_shard_deaths:
+        if len(self._deaths) >= self._shared.settings.max_shard_deaths:
             blame = f"This request was on {len(self._deaths)} shards when they died, so it is not sent to another"
             self.fail(ShoalError(grpc.StatusCode.ABORTED, f"{blame}. {problem}"))
             return
@@ -176,26 +176,26 @@ class Generation:
         logger.info(
             "Request %s leaves %s after %d tokens", request_id, self.shard_address, tokens, extra={"fields": fields}
         )
-        self._around.tally.add(FAILOVERS)
+        self._shared.stats.add(FAILOVERS)
         self._leave_shard()
 
     def _take(self) -> GenerateResponse:
-        tally, tokens, now_s = self._around.tally, self.output.unsent_tokens, time.monotonic()
+        stats, tokens, now_s = self._shared.stats, self.output.unsent_tokens, time.monotonic()
         if tokens == len(self.output.token_ids):
-            tally.observe(FIRST_TOKEN, now_s - self._last_sent_s)
+            stats.observe(FIRST_TOKEN, now_s - self._last_sent_s)
         elif tokens:
-            tally.observe(INTER_TOKEN, (now_s - self._last_sent_s) / tokens, times=tokens)
-        tally.add(OUTPUT_TOKENS, tokens)
-        self._last_sent_s, self._uneventful_tokens = now_s, 0
+            stats.observe(INTER_TOKEN, (now_s - self._last_sent_s) / tokens, times=tokens)
+        stats.add(OUTPUT_TOKENS, tokens)
+        self._last_sent_s, self._fast_path_tokens = now_s, 0
         return self.output.take()
 
     def _submit(self) -> bool:
         request = self.output.request
-        link = self._home.link if self._home else None
+        link = self._affinity.link if self._affinity else None
         if link is None or link in self._refusals or not link.can_take(self._model, request):
-            link = self._around.fleet.pick(self._model, request, self._blocks, self._refusals)
-        if self._home:
-            self._home.link = link
+            link = self._shared.fleet.pick(self._model, request, self._blocks, self._refusals)
+        if self._affinity:
+            self._affinity.link = link
         if link:
             self._prompt_scores.clear()  # Those of a shard that was lost before its first token.
             self._place = link, link.requests.submit(self.output.remainder(), self)
@@ -203,7 +203,7 @@ class Generation:
         return link is not None
 
     async def _wait_for_a_shard(self) -> None:
-        fleet, timeout_s = self._around.fleet, self._around.settings.failover_timeout
+        fleet, timeout_s = self._shared.fleet, self._shared.settings.failover_timeout
         full = [error for error in self._refusals.values() if error.code is grpc.StatusCode.RESOURCE_EXHAUSTED]
         # Full queues turn new requests away, but must not cut off one that has begun.
         if full and not self._was_taken:

@@ -18,14 +18,14 @@ from shoal.transport import SHUTTING_DOWN, open_async_channel
 from shoal.v1 import shard_pb2 as pb
 from shoal.v1.common_pb2 import SHARD_STATE_DRAINING, ModelInfo, ShardLoad, ShardStatus
 from shoal.v1.shard_pb2_grpc import ShardServiceStub
-from shoal_router.choice import Candidate
 from shoal_router.model import ServedModel
 from shoal_router.multiplexer import Multiplexer
+from shoal_router.policy import Candidate
 
 logger = logging.getLogger(__name__)
 
 RETRY_S = 0.2
-TURNED_AWAY_RETRY_S = 3.0  # Each attempt fetches the tokenizer.
+REJECTED_RETRY_S = 3.0  # Each attempt fetches the tokenizer.
 STATUS_INTERVAL_S = 0.5
 STATUS_TIMEOUT_S = 2.0
 HANDSHAKE_TIMEOUT_S = 60.0
@@ -113,7 +113,7 @@ class ShardLink:
                     logger.exception("The link to shard %s failed", self.address)
                     failure = ShoalError(grpc.StatusCode.INTERNAL, f"the router could not handle its answer: {error!r}")
                 self._drop(failure)
-                await asyncio.sleep(TURNED_AWAY_RETRY_S if failure.code in _MISCONFIGURED else RETRY_S)
+                await asyncio.sleep(REJECTED_RETRY_S if failure.code in _MISCONFIGURED else RETRY_S)
         finally:
             await self._channel.close()
 

@@ -1,4 +1,4 @@
-"""The page that Prometheus reads: the router's own tally, and what each shard last reported."""
+"""The page that Prometheus reads: the router's own stats, and what each shard last reported."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from shoal_router.fleet import Fleet
-from shoal_router.tally import LATENCY_BOUNDS_S, MEASURES, Measure, Tally
+from shoal_router.stats import LATENCY_BOUNDS_S, METRICS, MetricSpec, Stats
 
 # Fields of ShardLoad, exported as shoal_shard_FIELD.
 _LOAD = {
@@ -32,14 +32,14 @@ _GPU = {
 
 
 class Metrics(Collector):
-    def __init__(self, tally: Tally, fleet: Fleet) -> None:
-        self._tally, self._fleet = tally, fleet
+    def __init__(self, stats: Stats, fleet: Fleet) -> None:
+        self._stats, self._fleet = stats, fleet
 
     def page(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        yield from map(self._of_router, MEASURES)
+        yield from map(self._of_router, METRICS)
         links = self._fleet.links.values()
         up = GaugeMetricFamily("shoal_shard_up", "Whether the router sends requests to a shard", labels=["shard"])
         for link in links:
@@ -60,17 +60,17 @@ class Metrics(Collector):
                     gauge.add_metric(labels, getattr(rank, name))
             yield gauge
 
-    def _of_router(self, measure: Measure) -> Metric:
-        cells = self._tally.totals(measure)
-        if measure.kind == "histogram":
+    def _of_router(self, spec: MetricSpec) -> Metric:
+        cells = self._stats.totals(spec)
+        if spec.kind == "histogram":
             bounds = *(str(float(bound)) for bound in LATENCY_BOUNDS_S), "+Inf"
             buckets = list(zip(bounds, accumulate(cells[:-1]), strict=True))
-            return HistogramMetricFamily(measure.name, measure.help, buckets=buckets, sum_value=cells[-1])
-        if measure.kind == "gauge":
-            return GaugeMetricFamily(measure.name, measure.help, value=cells[0])
-        if not measure.outcomes:
-            return CounterMetricFamily(measure.name, measure.help, value=cells[0])
-        family = CounterMetricFamily(measure.name, measure.help, labels=["outcome"])
-        for outcome, count in zip(measure.outcomes, cells, strict=True):
+            return HistogramMetricFamily(spec.name, spec.help, buckets=buckets, sum_value=cells[-1])
+        if spec.kind == "gauge":
+            return GaugeMetricFamily(spec.name, spec.help, value=cells[0])
+        if not spec.outcomes:
+            return CounterMetricFamily(spec.name, spec.help, value=cells[0])
+        family = CounterMetricFamily(spec.name, spec.help, labels=["outcome"])
+        for outcome, count in zip(spec.outcomes, cells, strict=True):
             family.add_metric([outcome], count)
         return family

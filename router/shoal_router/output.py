@@ -1,7 +1,7 @@
 """One choice's output: tokens go in one by one, and responses come out whenever the client is ready for one.
 
 Every decision is made per token, so the result cannot depend on how tokens were grouped into messages. Tokens that
-`uneventful_tokens` vouches for need no decision, and may be appended to `token_ids` without a call.
+`fast_path_tokens` vouches for need no decision, and may be appended to `token_ids` without a call.
 """
 
 from bisect import bisect_left
@@ -48,7 +48,7 @@ class Output:
         return len(self.token_ids) - self._sent_tokens
 
     @property
-    def uneventful_tokens(self) -> int:
+    def fast_path_tokens(self) -> int:
         """How many more tokens may simply be appended to `token_ids`, so long as none is in `stop_token_ids`."""
         return self._max_tokens - len(self.token_ids) - 1 if self._is_plain else 0
 

@@ -17,7 +17,7 @@ from shoal.v1 import inference_pb2 as pb
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from shoal_router import wire
 from shoal_router.fleet import Fleet
-from shoal_router.generation import Generation, Home, Surroundings
+from shoal_router.generation import Affinity, Generation, SharedState
 from shoal_router.interleave import interleave
 from shoal_router.model import ServedModel
 from shoal_router.offload import INLINE_BYTES, Offload
@@ -26,7 +26,7 @@ from shoal_router.pacer import Pacer
 from shoal_router.request import Prepared, prepare
 from shoal_router.settings import RouterSettings
 from shoal_router.slices import Slices
-from shoal_router.tally import CACHED_TOKENS, OPEN_STREAMS, OUTCOMES, PROMPT_TOKENS, REQUESTS, Tally
+from shoal_router.stats import CACHED_TOKENS, OPEN_STREAMS, OUTCOMES, PROMPT_TOKENS, REQUESTS, Stats
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
 
 
 class Router:
-    def __init__(self, fleet: Fleet, settings: RouterSettings, tally: Tally) -> None:
-        self.fleet, self.tally = fleet, tally
-        self._around = Surroundings(fleet, Pacer(), tally, settings)
+    def __init__(self, fleet: Fleet, settings: RouterSettings, stats: Stats) -> None:
+        self.fleet, self.stats = fleet, stats
+        self._shared = SharedState(fleet, Pacer(), stats, settings)
         self.offload = Offload()
         self._compilers = grammar_threads()
         self._max_streams = settings.max_streams
@@ -84,7 +84,7 @@ class Router:
                 await self._close(choices, request_id, failure, time.monotonic() - arrived_s)
             finally:
                 self._open_streams -= streams
-                self.tally.add(OPEN_STREAMS, -streams)
+                self.stats.add(OPEN_STREAMS, -streams)
                 self._stream_ended.set()
 
     async def answer(self, method: Callable[[ServedModel, bytes], bytes], request: bytes) -> bytes:
@@ -105,7 +105,7 @@ class Router:
 
     async def status(self) -> pb.GetStatusResponse:
         shards = await self.fleet.statuses()
-        open_streams = int(self.tally.totals(OPEN_STREAMS)[0])
+        open_streams = int(self.stats.totals(OPEN_STREAMS)[0])
         return pb.GetStatusResponse(
             version=__version__, open_streams=open_streams, shards=shards, left_out=self.fleet.left_out
         )
@@ -134,12 +134,12 @@ class Router:
     async def _open(
         self, prepared: list[Prepared], model: ServedModel, arrived_s: float, choices: deque[Generation]
     ) -> None:
-        home, slices = None, Slices() if len(prepared) > 1 else None
+        affinity, slices = None, Slices() if len(prepared) > 1 else None
         for each in prepared:
             if each.n > 1 and each.index % each.n == 0:
-                home = Home()
+                affinity = Affinity()
             output = Output(each, model.tokenizer)
-            choices.append(Generation(output, model, self._around, arrived_s, each.blocks, home, slices))
+            choices.append(Generation(output, model, self._shared, arrived_s, each.blocks, affinity, slices))
             self._generations.add(choices[-1])
             if slices:
                 await slices.wait()
@@ -166,7 +166,7 @@ class Router:
             problem = f"The router would have more than {self._max_streams} streams open, which is its limit. {advice}"
             raise ShoalError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
         self._open_streams += streams - held
-        self.tally.add(OPEN_STREAMS, streams - held)
+        self.stats.add(OPEN_STREAMS, streams - held)
         return streams
 
     def _record(self, request_id: str, outcome: str, output: Output | None, shard: str, duration_s: float) -> None:
@@ -174,10 +174,10 @@ class Router:
         prompt = cached = generated = 0
         if output:
             prompt, cached, generated = len(output.request.prompt_ids), output.cached_tokens, len(output.token_ids)
-        self.tally.add(REQUESTS, outcome=outcome)
+        self.stats.add(REQUESTS, outcome=outcome)
         if generated:
-            self.tally.add(PROMPT_TOKENS, prompt)
-            self.tally.add(CACHED_TOKENS, cached)
+            self.stats.add(PROMPT_TOKENS, prompt)
+            self.stats.add(CACHED_TOKENS, cached)
         fields: dict[str, object] = {"request_id": request_id, "outcome": outcome, "shard": shard or "none"}
         fields |= {"prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": generated}
         fields["duration_s"] = round(duration_s, 3)

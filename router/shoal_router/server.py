@@ -16,7 +16,7 @@ from shoal_router.http.listener import listen_http
 from shoal_router.request import MAX_REQUEST_BYTES
 from shoal_router.router import Router
 from shoal_router.settings import RouterSettings
-from shoal_router.tally import Tally
+from shoal_router.stats import Stats
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +37,14 @@ async def serve(
     on_ready: Callable[[Ready], None],
     stop: asyncio.Event,
     cluster: ClusterSecurity,
-    tally: Tally,
+    stats: Stats,
 ) -> None:
     """Serves until `stop` is set, then drains. `on_ready` is called once, when the first shard is usable.
 
     Both ports are open before any shard is, and OSError names the one that cannot be opened.
     """
     fleet = Fleet(settings, cluster)
-    router = Router(fleet, settings, tally)
+    router = Router(fleet, settings, stats)
     shared = settings.workers > 1
     options = {"grpc.so_reuseport": shared, "grpc.max_receive_message_length": MAX_REQUEST_BYTES}
     server = make_server(settings.api_key, "API key", options)

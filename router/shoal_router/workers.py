@@ -17,7 +17,7 @@ from shoal.security import ClusterSecurity
 from shoal.transport import cannot_listen
 from shoal_router.server import Ready, serve
 from shoal_router.settings import RouterSettings
-from shoal_router.tally import ROW_BYTES, Tally
+from shoal_router.stats import ROW_BYTES, Stats
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +79,6 @@ def main(
     link: Link, index: int, settings: RouterSettings, cluster: ClusterSecurity, logs: LogSettings, table_fd: int
 ) -> None:
     """One worker. It tells its parent when it is ready, and drains on SIGTERM."""
-    tally = Tally(mmap.mmap(table_fd, 0), index)
+    stats = Stats(mmap.mmap(table_fd, 0), index)
     gc.freeze()  # Or each full collection would hold the loop while it goes over all that was imported.
-    run_until_signalled(f"router {index}", logs, lambda stop: serve(settings, link.send, stop, cluster, tally))
+    run_until_signalled(f"router {index}", logs, lambda stop: serve(settings, link.send, stop, cluster, stats))

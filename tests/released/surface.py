@@ -18,7 +18,7 @@ from shoal_cli.flags import Flags
 from shoal_cli.main import COMMANDS
 from shoal_router.http.app import make_app
 from shoal_router.metrics import Metrics
-from shoal_router.tally import Tally
+from shoal_router.stats import Stats
 
 
 def _modules(package):
@@ -67,7 +67,7 @@ def routes():
 def metrics():
     status = ShardStatus(state=1, ranks=[{"gpu_memory_total_bytes": 1}])
     fleet = SimpleNamespace(links={"": SimpleNamespace(address="", problem=None, last_status=status)})
-    for family in Metrics(Tally(), fleet).collect():
+    for family in Metrics(Stats(), fleet).collect():
         for sample in family.samples:
             outcome = sample.labels.get("outcome", "")
             yield f"metric {family.type} {sample.name}{{{','.join(sample.labels)}}} {outcome}".strip()

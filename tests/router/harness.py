@@ -16,7 +16,7 @@ from shoal import Client
 from shoal.security import ClusterSecurity
 from shoal_router.server import serve
 from shoal_router.settings import RouterSettings
-from shoal_router.tally import Tally
+from shoal_router.stats import Stats
 from tests.support.fake_shard import FakeShard
 
 WAIT_S = 120
@@ -53,7 +53,7 @@ def samples_of(page):
 
 
 def serving(settings, on_ready, stop, cluster=None):
-    return serve(settings, on_ready, stop, cluster or ClusterSecurity(), Tally())
+    return serve(settings, on_ready, stop, cluster or ClusterSecurity(), Stats())
 
 
 def text_of(responses):

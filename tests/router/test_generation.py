@@ -12,13 +12,13 @@ from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from shoal.v1.inference_pb2 import GenerateRequest, Sampling
 from shoal.v1.shard_pb2 import ShardMessage, ShardRequest
 from shoal_router.fleet import Fleet
-from shoal_router.generation import Generation, Surroundings
+from shoal_router.generation import Generation, SharedState
 from shoal_router.multiplexer import Multiplexer
 from shoal_router.output import Output
 from shoal_router.request import Prepared
 from shoal_router.router import Router
 from shoal_router.settings import RouterSettings
-from shoal_router.tally import Tally
+from shoal_router.stats import Stats
 from tests.router.harness import tokens_of
 from tests.support.fake_shard import token_at
 
@@ -31,7 +31,7 @@ async def router_for(shard):
     fleet = Fleet(settings, ClusterSecurity())
     task = asyncio.create_task(fleet.run())
     await until(lambda: fleet.serving)
-    yield Router(fleet, settings, Tally())
+    yield Router(fleet, settings, Stats())
     task.cancel()
     await asyncio.wait([task])
 
@@ -48,8 +48,8 @@ def request(seed, logprobs=True, **sampling):
 def generation_on(requests, wake=lambda event: None, **sampling):
     prepared = Prepared(ShardRequest(prompt_ids=[5], sampling=sampling), stop=(), is_chat=False)
     settings = RouterSettings(("a:1",), max_lag_tokens=MAX_LAG_TOKENS)
-    around = Surroundings(Mock(pick=lambda *_: Mock(requests=requests)), Mock(wake=wake), Tally(), settings)
-    return Generation(Output(prepared, None), Mock(), around, arrived_s=0)
+    shared = SharedState(Mock(pick=lambda *_: Mock(requests=requests)), Mock(wake=wake), Stats(), settings)
+    return Generation(Output(prepared, None), Mock(), shared, arrived_s=0)
 
 
 def test_a_stalled_client_frees_the_shard_and_resumes_even_through_a_full_queue(harness):

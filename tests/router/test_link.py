@@ -8,28 +8,28 @@ from shoal.v1.common_pb2 import SHARD_STATE_FAILED, SHARD_STATE_SERVING
 from shoal.v1.launch_pb2 import RankEvent
 from shoal.v1.shard_pb2 import ShardMessage, ShardRequest
 from shoal_router.link import ShardLink
-from shoal_shard.server.front import Front
+from shoal_shard.server.frontend import Frontend
 
 
 def test_a_write_that_fails_loses_neither_the_shards_last_tokens_nor_its_reason(harness):
     receiver = Mock()
 
     async def scenario():
-        front = Front("127.0.0.1", 0, "127.0.0.1", ClusterSecurity())
-        await front.start()
-        front.leader = Mock()
-        await front.enter(SHARD_STATE_SERVING)
+        frontend = Frontend("127.0.0.1", 0, "127.0.0.1", ClusterSecurity())
+        await frontend.start()
+        frontend.leader = Mock()
+        await frontend.enter(SHARD_STATE_SERVING)
 
         async def end_the_stream(link, offer):
             """The link is held here, so it writes after the end and with all of these unread."""
             request_id = link.requests.submit(ShardRequest(), receiver)
             for token_id in range(20):
-                front.deliver(RankEvent(messages={1: ShardMessage(ids=[request_id], token_ids=[token_id])}))
-            await front.enter(SHARD_STATE_FAILED, "rank 0 died")
-            await front.stop()
+                frontend.deliver(RankEvent(messages={1: ShardMessage(ids=[request_id], token_ids=[token_id])}))
+            await frontend.enter(SHARD_STATE_FAILED, "rank 0 died")
+            await frontend.stop()
             return Mock()
 
-        link = ShardLink(front.published_address, "", ClusterSecurity(), 60, end_the_stream, lambda: None)
+        link = ShardLink(frontend.published_address, "", ClusterSecurity(), 60, end_the_stream, lambda: None)
         running = asyncio.create_task(link.run())
         while not receiver.on_lost.called:
             await asyncio.sleep(0.001)

@@ -90,7 +90,7 @@ class _Routes:
         return web.json_response({"status": "ok"})
 
     async def metrics(self, request: web.Request) -> web.Response:
-        page = Metrics(self._router.tally, self._router.fleet).page()
+        page = Metrics(self._router.stats, self._router.fleet).page()
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def models(self, request: web.Request) -> web.Response:
@@ -122,26 +122,26 @@ class _Routes:
         self, request: web.Request, id_prefix: str, body_type: type[Body], reply_type: type[Reply]
     ) -> web.StreamResponse:
         request[_REQUEST_ID] = request_id = request_id_from(request.headers.get(REQUEST_ID_HEADER), id_prefix)
-        asked, wanted = await read(request, body_type, self._router)
-        self._warn_once(wanted.ignored)
-        reply = reply_type(self._router.fleet.model, request_id, wanted)
-        answer = web.StreamResponse(headers=_EVENT_HEADERS if wanted.stream else _JSON_HEADERS)
+        asked, options = await read(request, body_type, self._router)
+        self._warn_once(options.ignored)
+        reply = reply_type(self._router.fleet.model, request_id, options)
+        answer = web.StreamResponse(headers=_EVENT_HEADERS if options.stream else _JSON_HEADERS)
         last_events = []
         try:
             async with self._router.generate(asked, request_id) as responses:
                 await reply.get_ready()
-                if not wanted.stream:
+                if not options.stream:
                     choices = await _merge(responses)
-                    if wanted.echo:
+                    if options.echo:
                         await asyncio.sleep(0)  # A long prompt takes a while to merge, and again to decode.
                     return await _send_whole(request, answer, reply.whole(choices))
                 await _stream(request, answer, reply, responses)
         except InvalidRequest as error:
-            raise error.at(wanted.spelling(error.field)) from None
+            raise error.at(options.spelling(error.field)) from None
         except ConnectionError:  # The client has left.
             return answer
         except Exception as error:
-            if not (answer.prepared and wanted.stream):
+            if not (answer.prepared and options.stream):
                 raise
             last_events.append(_describe(error)[1])
         with suppress(ConnectionError):

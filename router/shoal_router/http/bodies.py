@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from shoal.limits import MAX_LOGIT_BIASES, InvalidRequest
 from shoal.options import batch, output_format
 from shoal.v1.inference_pb2 import GenerateRequest, OutputFormat, Sampling
+from shoal_router.http.reply_options import ReplyOptions
 from shoal_router.http.unsupported import IGNORED, REFUSED, in_effect
-from shoal_router.http.wanted import Wanted
 from shoal_router.json_objects import Json
 from shoal_router.request import MAX_CHOICES, check_count, only_one
 
@@ -107,9 +107,9 @@ class Body(JsonObject):
         body.refuse_unsupported()
         return body
 
-    def wanted(self, request: GenerateRequest) -> Wanted:
+    def reply_options(self, request: GenerateRequest) -> ReplyOptions:
         """`request` is what `to_request` gave."""
-        return Wanted(
+        return ReplyOptions(
             stream=bool(self.stream),
             n=request.n or 1,
             is_batch=bool(request.batch),
@@ -117,7 +117,7 @@ class Body(JsonObject):
             top_logprobs=bool(request.sampling.top_logprobs),
             continuous_usage=request.continuous_usage,
             ignored=self.ignored(),
-            **self.own_wants(),
+            **self.own_reply_options(),
         )
 
     @abstractmethod
@@ -125,8 +125,8 @@ class Body(JsonObject):
         """The fields that would change the answer on another server, or in another place."""
 
     @abstractmethod
-    def own_wants(self) -> dict[str, Any]:
-        """The fields of `Wanted` that the request does not tell."""
+    def own_reply_options(self) -> dict[str, Any]:
+        """The fields of `ReplyOptions` that the request does not tell."""
 
     @abstractmethod
     def to_request(self) -> GenerateRequest: ...

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 
 from shoal.v1.inference_pb2 import GenerateResponse, TokenLogprob
 from shoal_router.http.replies import OpenAiReply, finite
-from shoal_router.http.wanted import Wanted
+from shoal_router.http.reply_options import ReplyOptions
 from shoal_router.http.writing import array
 from shoal_router.json_objects import Json
 from shoal_router.model import ServedModel
@@ -34,21 +34,21 @@ class _Offsets:
 class CompletionReply(OpenAiReply):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: ServedModel, request_id: str, wanted: Wanted) -> None:
-        super().__init__(model, request_id, wanted)
+    def __init__(self, model: ServedModel, request_id: str, options: ReplyOptions) -> None:
+        super().__init__(model, request_id, options)
         self._text_starts: list[Sequence[int]] = []  # By prompt.
         self._offsets: dict[int, _Offsets] = {}  # By choice.
 
     async def get_ready(self) -> None:
-        if self._wanted.logprobs and self._tokenizer:
-            for text in self._wanted.echoed_texts:
+        if self._options.logprobs and self._tokenizer:
+            for text in self._options.echoed_texts:
                 self._text_starts.append(await asyncio.to_thread(self._tokenizer.token_starts, text))
 
     def _content(self, response: GenerateResponse, streamed: bool) -> Json:
         prompt_ids, tokenizer = response.prompt_token_ids[:], self._tokenizer  # Only a first response has them.
-        echoed_ids = prompt_ids if self._wanted.echo else []
-        echo, echo_starts = self._echo(response.index // self._wanted.n, echoed_ids)
-        if not self._wanted.logprobs:
+        echoed_ids = prompt_ids if self._options.echo else []
+        echo, echo_starts = self._echo(response.index // self._options.n, echoed_ids)
+        if not self._options.logprobs:
             return {"text": echo + response.text, "logprobs": None}
         if prompt_ids and tokenizer:
             self._offsets[response.index] = _Offsets(tokenizer, tokenizer.visible_pieces, prompt_ids, len(echo))
@@ -73,8 +73,8 @@ class CompletionReply(OpenAiReply):
         tokenizer = self._tokenizer
         if not (token_ids and tokenizer):
             return "", repeat(0, len(token_ids))
-        if self._wanted.echoed_texts:
-            return self._wanted.echoed_texts[prompt], self._text_starts[prompt] if self._wanted.logprobs else ()
+        if self._options.echoed_texts:
+            return self._options.echoed_texts[prompt], self._text_starts[prompt] if self._options.logprobs else ()
         decode = Detokenizer(tokenizer, pieces=tokenizer.pieces).add
         text = "".join(decode(*token_ids[at : at + _JOIN_TOKENS]) for at in range(0, len(token_ids), _JOIN_TOKENS))
         return text, map(_Offsets(tokenizer, tokenizer.pieces).add, token_ids)

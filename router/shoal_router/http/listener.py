@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from shoal.transport import cannot_listen
-from shoal_router.http.gate import Gate
+from shoal_router.http.acceptor import Acceptor
 from shoal_router.settings import RouterSettings
 
 BACKLOG = 4096
@@ -52,10 +52,10 @@ async def listen_http(
     except OSError as error:
         raise cannot_listen(settings.host, settings.port, error) from None
     assert runner.server
-    gate = Gate(runner.server, settings.tls.server_context() if settings.tls else None)
-    stack.push_async_callback(gate.close)
+    acceptor = Acceptor(runner.server, settings.tls.server_context() if settings.tls else None)
+    stack.push_async_callback(acceptor.close)
     for listener in listeners:
-        gate.open(listener)
+        acceptor.open(listener)
     return int(listeners[0].getsockname()[1])
 
 

@@ -65,7 +65,7 @@ class OpenAiBody(Body, Options):
         wrapped = [f"{wrapper}.{name}" for wrapper in WRAPPERS for name in self.missing(extra.get(wrapper))]
         return in_effect(extra, IGNORED) + wrapped
 
-    def own_wants(self) -> dict[str, Any]:
+    def own_reply_options(self) -> dict[str, Any]:
         names = {"token_ids": "prompt", "batch": "prompt", "min_new_tokens": "min_tokens"}
         names["max_new_tokens"] = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         names |= {kind: name for name, (kind, value) in self.formats().items() if value is not None}
@@ -106,8 +106,8 @@ class CompletionBody(OpenAiBody):
     logprobs: Count | Literal[False] | None = None
     echo: bool | None = None
 
-    def own_wants(self) -> dict[str, Any]:
-        wants = super().own_wants()
+    def own_reply_options(self) -> dict[str, Any]:
+        wants = super().own_reply_options()
         wants["echo"] = bool(self.echo)
         wants["names"]["top_logprobs"] = "logprobs"
         prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt

@@ -10,8 +10,8 @@ from aiohttp import web
 from shoal.limits import InvalidRequest
 from shoal.v1.inference_pb2 import GenerateRequest
 from shoal_router.http.bodies import Body, Options
+from shoal_router.http.reply_options import ReplyOptions
 from shoal_router.http.unsupported import IGNORED, REFUSED, WRAPPERS
-from shoal_router.http.wanted import Wanted
 from shoal_router.model import ServedModel
 from shoal_router.offload import INLINE_BYTES
 from shoal_router.request import MAX_REQUEST_BYTES
@@ -20,7 +20,7 @@ from shoal_router.slices import Slices
 from shoal_router.wire import check_values
 
 
-async def read(request: web.Request, kind: type[Body], router: Router) -> tuple[GenerateRequest | bytes, Wanted]:
+async def read(request: web.Request, kind: type[Body], router: Router) -> tuple[GenerateRequest | bytes, ReplyOptions]:
     """A large request comes serialized."""
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES)
@@ -36,20 +36,20 @@ async def read(request: web.Request, kind: type[Body], router: Router) -> tuple[
     return _read(kind, _in_utf8(b"".join(chunks)))
 
 
-def _read(kind: type[Body], data: bytes) -> tuple[GenerateRequest, Wanted]:
+def _read(kind: type[Body], data: bytes) -> tuple[GenerateRequest, ReplyOptions]:
     body = kind.parse(data)
     request = body.to_request()
-    return request, body.wanted(request)
+    return request, body.reply_options(request)
 
 
-def _read_large(_: ServedModel, kind: type[Body], chunks: list[bytes]) -> tuple[bytes, Wanted]:
+def _read_large(_: ServedModel, kind: type[Body], chunks: list[bytes]) -> tuple[bytes, ReplyOptions]:
     data = _in_utf8(b"".join(chunks))
     # pydantic builds all that it reads, so unknown fields go first. What msgspec turns down, pydantic explains.
     with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         data = msgspec.json.encode(msgspec.json.decode(data, type=_known_fields(kind)))
     check_values("body", [data])
-    request, wanted = _read(kind, data)
-    return request.SerializeToString(), wanted
+    request, options = _read(kind, data)
+    return request.SerializeToString(), options
 
 
 @cache

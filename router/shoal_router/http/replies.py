@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from shoal.v1.common_pb2 import FINISH_REASON_STOP
 from shoal.v1.inference_pb2 import GenerateResponse, TokenLogprob, ToolCall, Usage
-from shoal_router.http.wanted import Wanted
+from shoal_router.http.reply_options import ReplyOptions
 from shoal_router.http.writing import array
 from shoal_router.json_objects import Json
 from shoal_router.model import ServedModel
@@ -22,8 +22,8 @@ class Reply(ABC):
     What they return is for `json_parts`, and must be written before the next is asked for.
     """
 
-    def __init__(self, model: ServedModel, request_id: str, wanted: Wanted) -> None:
-        self._tokenizer, self._request_id, self._wanted = model.tokenizer, request_id, wanted
+    def __init__(self, model: ServedModel, request_id: str, options: ReplyOptions) -> None:
+        self._tokenizer, self._request_id, self._options = model.tokenizer, request_id, options
         self._head = {"id": request_id, "created": int(time.time()), "model": model.info.name}
 
     async def get_ready(self) -> None:  # noqa: B027
@@ -49,8 +49,8 @@ class OpenAiReply(Reply):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: ServedModel, request_id: str, wanted: Wanted) -> None:
-        super().__init__(model, request_id, wanted)
+    def __init__(self, model: ServedModel, request_id: str, options: ReplyOptions) -> None:
+        super().__init__(model, request_id, options)
         self._usage = Usage()
         self._calling: set[int] = set()  # The choices that have called a tool.
 
@@ -67,14 +67,14 @@ class OpenAiReply(Reply):
             if response.tool_calls:
                 # OpenAI's client never announces a call as done if it begins in the chunk that ends its choice.
                 choices = [choices[0] | {"finish_reason": None}, choices[0] | {"delta": {}, "logprobs": None}]
-        return [self._chunk(choice, response.usage if self._wanted.continuous_usage else None) for choice in choices]
+        return [self._chunk(choice, response.usage if self._options.continuous_usage else None) for choice in choices]
 
     def last_chunks(self) -> list[Json]:
-        return [self._chunk(None, self._usage)] if self._wanted.usage_chunk else []
+        return [self._chunk(None, self._usage)] if self._options.usage_chunk else []
 
     def _chunk(self, choice: Json | None, usage: Usage | None) -> Json:
         chunk: Json = {**self._head, "object": self.chunk_object, "choices": [choice] if choice else []}
-        if usage is not None or self._wanted.usage_chunk:
+        if usage is not None or self._options.usage_chunk:
             chunk["usage"] = None if usage is None else _usage(usage)
         return chunk
 
@@ -90,7 +90,7 @@ class OpenAiReply(Reply):
 
     def _count(self, response: GenerateResponse) -> None:
         total, usage = self._usage, response.usage
-        if response.index % self._wanted.n == 0:  # A prompt counts once, however many choices it has.
+        if response.index % self._options.n == 0:  # A prompt counts once, however many choices it has.
             total.prompt_tokens += usage.prompt_tokens
             total.cached_tokens += usage.cached_tokens
         total.completion_tokens += usage.completion_tokens
@@ -109,8 +109,8 @@ class ChatReply(OpenAiReply):
     def first_chunks(self, response: GenerateResponse) -> list[Json]:
         """OpenAI's client files choices in the order that they appear, and counts a first chunk's logprobs twice."""
         empty = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        usage = Usage(prompt_tokens=response.usage.prompt_tokens) if self._wanted.continuous_usage else None
-        return [self._chunk({"index": index, **empty}, usage) for index in range(self._wanted.n)]
+        usage = Usage(prompt_tokens=response.usage.prompt_tokens) if self._options.continuous_usage else None
+        return [self._chunk({"index": index, **empty}, usage) for index in range(self._options.n)]
 
     def _content(self, response: GenerateResponse, streamed: bool) -> Json:
         message: Json = {} if streamed else {"role": "assistant", "refusal": None}
@@ -120,7 +120,7 @@ class ChatReply(OpenAiReply):
         if response.tool_calls:
             self._calling.add(response.index)
             message |= {"content": response.text or None, "tool_calls": _calls(response.tool_calls, streamed)}
-        logprobs = self._logprobs(response.logprobs) if self._wanted.logprobs else None
+        logprobs = self._logprobs(response.logprobs) if self._options.logprobs else None
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
     def _logprobs(self, tokens: Sequence[TokenLogprob]) -> Json:

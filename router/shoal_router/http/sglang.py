@@ -11,8 +11,8 @@ from shoal.v1.common_pb2 import FINISH_REASON_LENGTH
 from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse, TokenLogprob
 from shoal_router.http.bodies import Array, Body, Count, Int32, Options, Seed, prompt_fields
 from shoal_router.http.replies import Reply, finite
+from shoal_router.http.reply_options import ReplyOptions
 from shoal_router.http.unsupported import IGNORED, in_effect
-from shoal_router.http.wanted import Wanted
 from shoal_router.http.writing import array
 from shoal_router.json_objects import Json
 from shoal_router.model import ServedModel
@@ -46,7 +46,7 @@ class GenerateBody(Body):
         inner = [f"sampling_params.{name}" for name in in_effect(options.model_extra, IGNORED)]
         return options.missing(self.model_extra) + inner
 
-    def own_wants(self) -> dict[str, Any]:
+    def own_reply_options(self) -> dict[str, Any]:
         names = dict.fromkeys(("prompt", "token_ids", "batch"), "text" if self.input_ids is None else "input_ids")
         names["top_logprobs"] = "top_logprobs_num"
         return {"names": names, "first_scored": self.first_scored, "token_texts": bool(self.return_text_in_logprobs)}
@@ -77,9 +77,9 @@ class GenerateBody(Body):
 class GenerateReply(Reply):
     """Each event holds all of its choice's output so far, as SGLang's do."""
 
-    def __init__(self, model: ServedModel, request_id: str, wanted: Wanted) -> None:
-        super().__init__(model, request_id, wanted)
-        self._is_list = wanted.is_batch or wanted.n > 1
+    def __init__(self, model: ServedModel, request_id: str, options: ReplyOptions) -> None:
+        super().__init__(model, request_id, options)
+        self._is_list = options.is_batch or options.n > 1
         self._so_far: defaultdict[int, GenerateResponse] = defaultdict(GenerateResponse)
         self._texts: defaultdict[int, str] = defaultdict(str)  # A message would keep every version in memory.
 
@@ -102,14 +102,14 @@ class GenerateReply(Reply):
             "completion_tokens": output_tokens,
             "cached_tokens": output.usage.cached_tokens,
         }
-        if self._wanted.logprobs:
-            start = prompt_tokens - 1 if self._wanted.first_scored is None else self._wanted.first_scored
+        if self._options.logprobs:
+            start = prompt_tokens - 1 if self._options.first_scored is None else self._options.first_scored
             # The first token of the range is listed without a score.
             first = [[None, id_, self._text(id_)] for id_ in output.prompt_token_ids[start : start + 1]]
             scores, places = output.prompt_logprobs, range(start, len(output.prompt_logprobs))
             meta["input_token_logprobs"] = array(chain(first, (self._triple(scores[at]) for at in places)), len(places))
             meta["output_token_logprobs"] = array(map(self._triple, output.logprobs), output_tokens)
-            if self._wanted.top_logprobs:
+            if self._options.top_logprobs:
                 tops = chain([None] * len(first), (self._top(scores[at]) for at in places))
                 meta["input_top_logprobs"] = array(tops, len(places))
                 meta["output_top_logprobs"] = array(map(self._top, output.logprobs), output_tokens)
@@ -122,7 +122,7 @@ class GenerateReply(Reply):
         return [finite(scored.logprob), scored.token_id, self._text(scored.token_id)]
 
     def _text(self, token_id: int) -> str | None:
-        return self._token(token_id) if self._wanted.token_texts else None
+        return self._token(token_id) if self._options.token_texts else None
 
 
 def _finish_reason(output: GenerateResponse) -> Json | None:

@@ -28,13 +28,13 @@ from shoal_shard.errors import LaunchError, explain
 from shoal_shard.host.background import in_thread
 from shoal_shard.host.network import interface_of, internal_host, listen
 from shoal_shard.preflight.node import preflight
-from shoal_shard.server.front import Front
+from shoal_shard.server.frontend import Frontend
 from shoal_shard.server.gpus import GpuMeter
 from shoal_shard.server.nodes import connect_nodes, introduce, launch_secret
 from shoal_shard.server.pod import PodHub
 from shoal_shard.server.process import RankProcess
 from shoal_shard.server.progress import StartupProgress
-from shoal_shard.server.roster import Roster
+from shoal_shard.server.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,9 @@ class Launch:
         cluster: ClusterSecurity,
         logs: LogSettings,
         replica: int,
-        fronts: dict[int, Front],
+        frontends: dict[int, Frontend],
     ) -> None:
-        """`fronts` holds this node's endpoints by their shard's number in the pod, which is 0 without a pod."""
+        """`frontends` holds this node's endpoints by their shard's number in the pod, which is 0 without a pod."""
         self.serving_since: float | None = None
         self.stopping_node: int | None = None  # the first that was told to stop
         self._settings = settings
@@ -59,9 +59,11 @@ class Launch:
         self._secret = launch_secret(cluster)
         self._logs = logs
         self._replica = replica
-        self._fronts = fronts
+        self._frontends = frontends
         topology, timeouts = settings.topology, settings.timeouts
-        self._roster = Roster(topology.ranks, topology.shard_ranks, timeouts.watchdog_timeout, timeouts.startup_timeout)
+        self._watchdog = Watchdog(
+            topology.ranks, topology.shard_ranks, timeouts.watchdog_timeout, timeouts.startup_timeout
+        )
         self._nodes = connect_nodes(topology, self._hear_node, self._secret)
         self._gpus = GpuMeter()
         self._exchange: PodHub | None = None
@@ -120,7 +122,7 @@ class Launch:
         shard, place = divmod(rank, self._settings.topology.shard_ranks)
         self._tasks.append(asyncio.create_task(process.listen(partial(self._hear_event, shard))))
         if place == 0:
-            self._fronts[shard].leader = process.send
+            self._frontends[shard].leader = process.send
 
     async def _prepare(self, launch: RankLaunch) -> None:
         settings = self._settings
@@ -128,15 +130,15 @@ class Launch:
         checking, finding = in_thread(partial(preflight, settings)), in_thread(partial(_find_model, settings))
         checked = await asyncio.wrap_future(checking)
         folder, files = await asyncio.wrap_future(finding)
-        addresses = [front.published_address for front in self._fronts.values() if front.leader]
+        addresses = [frontend.published_address for frontend in self._frontends.values() if frontend.leader]
         hello = introduce(settings, files["config.json"], addresses, self._cluster)
         welcome = await self._nodes.meet(hello, launch.welcome)
-        for shard, front in self._fronts.items():
-            front.model.files.update(files)
-            front.model.launch_id = welcome.launch_id
+        for shard, frontend in self._frontends.items():
+            frontend.model.files.update(files)
+            frontend.model.launch_id = welcome.launch_id
             if settings.topology.pod_shards > 1:
-                front.model.pod_index = shard
-                front.model.pod_addresses.extend(welcome.shard_addresses)
+                frontend.model.pod_index = shard
+                frontend.model.pod_addresses.extend(welcome.shard_addresses)
         launch.welcome.CopyFrom(welcome)
         launch.settings_json = checked.with_flags(served_model_name=welcome.model_name).to_json()
         launch.folder, self._met = str(folder), True
@@ -147,12 +149,12 @@ class Launch:
     async def _watch(self, on_serving: Callable[[], None], stop: asyncio.Event) -> str | None:
         while True:
             now = await self._look_again()
-            if self._roster.finished:
+            if self._watchdog.finished:
                 return None
             if stop.is_set() and self.stopping_node is None:
                 self.stopping_node = self._settings.topology.node_rank
                 self._nodes.tell(NodeMessage(stopping_node=self.stopping_node))
-            if self.stopping_node is not None and not self._roster.ready:
+            if self.stopping_node is not None and not self._watchdog.ready:
                 return None if stop.is_set() else f"Node {self.stopping_node} was stopped during start-up."
             if self._drain_deadline is not None and now > self._drain_deadline:
                 log.warning(
@@ -165,19 +167,19 @@ class Launch:
                 return failure
             if self.stopping_node is not None:
                 await self._drain(now)
-            elif self._roster.ready and self.serving_since is None:
+            elif self._watchdog.ready and self.serving_since is None:
                 self.serving_since = now
                 await self._enter(SHARD_STATE_SERVING)
                 on_serving()
 
     async def _look_again(self) -> float:
-        """Waits a moment, brings the roster and the fronts up to date, and returns the time."""
+        """Waits a moment, brings the watchdog and the frontends up to date, and returns the time."""
         before = time.monotonic()
         await asyncio.sleep(_WATCH_EVERY_S)
         now = time.monotonic()
         # The ranks are not to blame if the supervisor was not running, and the meeting has a deadline of its own.
         if now - before > 1 or not self._met:
-            self._roster.excuse(now - before)
+            self._watchdog.excuse(now - before)
         for task in self._tasks:
             if task.done():
                 task.result()
@@ -185,21 +187,21 @@ class Launch:
             if process.look():
                 self._hear_rank(process.report)
         if self._exchange:
-            self._roster.note_exchange(self._exchange.open, now)
-        for shard, front in self._fronts.items():
-            front.ranks = self._roster.statuses(shard)
-            front.share_load()
+            self._watchdog.note_exchange(self._exchange.open, now)
+        for shard, frontend in self._frontends.items():
+            frontend.ranks = self._watchdog.statuses(shard)
+            frontend.share_load()
         if self.serving_since is None and self._replica == 0:
-            self._progress.show(self._roster.reports)
+            self._progress.show(self._watchdog.reports)
         return now
 
     async def _diagnose(self, now: float) -> str | None:
-        if (failure := self._roster.failure(now)) is None:
+        if (failure := self._watchdog.failure(now)) is None:
             return None
         topology, rank = self._settings.topology, failure.report.status.rank
         # Only node 0 sees a pod's exchange, and so which shard the others are waiting for. It gets to speak first.
         defers = failure.stuck and topology.pod_shards > 1 and topology.node_rank > 0
-        if defers and self._roster.failure(now - _HEAD_START_S) is None:
+        if defers and self._watchdog.failure(now - _HEAD_START_S) is None:
             return None
         shard = ""
         if topology.dp > 1:
@@ -223,13 +225,13 @@ class Launch:
             self._tell_leaders(RankCommand(drain=True))
 
     async def _enter(self, state: ShardState.ValueType, failure: str = "") -> None:
-        for front in self._fronts.values():
-            await front.enter(state, failure)
+        for frontend in self._frontends.values():
+            await frontend.enter(state, failure)
 
     def _tell_leaders(self, command: RankCommand) -> None:
-        for front in self._fronts.values():
-            if front.leader:
-                front.leader(command)
+        for frontend in self._frontends.values():
+            if frontend.leader:
+                frontend.leader(command)
 
     def _wake_pod(self, step_id: int) -> None:
         self._nodes.tell(NodeMessage(wake=step_id))
@@ -239,11 +241,11 @@ class Launch:
         if event.HasField("report"):
             self._hear_rank(event.report)
         else:
-            self._fronts[shard].deliver(event)
+            self._frontends[shard].deliver(event)
 
     def _hear_rank(self, report: RankReport) -> None:
         self._gpus.fill(report.status)
-        self._roster.update(report, time.monotonic())
+        self._watchdog.update(report, time.monotonic())
         if self._met:
             self._nodes.tell(NodeMessage(report=report))
 
@@ -252,7 +254,7 @@ class Launch:
             case "wake":
                 self._tell_leaders(RankCommand(wake=message.wake))
             case "report":
-                self._roster.update(message.report, time.monotonic())
+                self._watchdog.update(message.report, time.monotonic())
             case "failure":
                 self._failure_elsewhere = self._failure_elsewhere or message.failure
             case "stopping_node" if self.stopping_node is None:

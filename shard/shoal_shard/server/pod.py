@@ -11,7 +11,7 @@ from shoal.transport import bind, join_address
 from shoal.v1 import pod_pb2_grpc
 from shoal.v1.common_pb2 import StepMetadata
 from shoal.v1.pod_pb2 import PodStep
-from shoal_shard.server.roster import OpenExchange
+from shoal_shard.server.watchdog import OpenExchange
 
 
 class PodHub(pod_pb2_grpc.PodServiceServicer):

@@ -16,7 +16,7 @@ from shoal.v1.common_pb2 import SHARD_STATE_SERVING
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
 from shoal_shard.host.network import published_host
-from shoal_shard.server.front import Front
+from shoal_shard.server.frontend import Frontend
 from shoal_shard.server.launch import Launch
 from shoal_shard.server.restarts import Restarts
 
@@ -38,21 +38,23 @@ class Supervisor:
         self._restart_attempts = restart_attempts
         self._served: set[int] = set()  # replicas
         local, size = settings.topology.local_ranks, settings.topology.shard_ranks
-        # A node that holds only peers has a front too, for health and status.
+        # A node that holds only peers has a frontend too, for health and status.
         shards = [rank // size for rank in local if rank % size == 0] or [local[0] // size]
         count = len(shards) * settings.topology.replicas
         if first_port + count > 2**16:
             raise LaunchError(f"{count} shards from --grpc-port {first_port} would need ports above 65535.")
         published = published_host(settings.topology, host)
-        self._fronts = [Front(host, first_port and first_port + index, published, cluster) for index in range(count)]
+        self._frontends = [
+            Frontend(host, first_port and first_port + index, published, cluster) for index in range(count)
+        ]
         warn_if_open(log, host, cluster.cluster_token, cluster.tls, "--cluster-token")
-        fronts = iter(self._fronts)
-        self._by_replica = [{shard: next(fronts) for shard in shards} for _ in range(settings.topology.replicas)]
-        self.addresses = tuple(join_address(host, front.port) for front in self._fronts)
+        frontends = iter(self._frontends)
+        self._by_replica = [{shard: next(frontends) for shard in shards} for _ in range(settings.topology.replicas)]
+        self.addresses = tuple(join_address(host, frontend.port) for frontend in self._frontends)
 
     @property
     def serving(self) -> bool:
-        return any(front.state == SHARD_STATE_SERVING for front in self._fronts)
+        return any(frontend.state == SHARD_STATE_SERVING for frontend in self._frontends)
 
     @property
     def started(self) -> bool:
@@ -64,14 +66,14 @@ class Supervisor:
 
         `on_ready` is called once, when `started` turns true. A failure during start-up sets `stop`.
         """
-        for front in self._fronts:
-            await front.start()
+        for frontend in self._frontends:
+            await frontend.start()
         try:
             return all(
                 await asyncio.gather(*(self._keep(each, on_ready, stop) for each in range(len(self._by_replica))))
             )
         finally:
-            await asyncio.gather(*(front.stop() for front in self._fronts))
+            await asyncio.gather(*(frontend.stop() for frontend in self._frontends))
 
     async def _keep(self, replica: int, on_ready: Callable[[], None], stop: asyncio.Event) -> bool:
         def on_serving() -> None:

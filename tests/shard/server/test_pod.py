@@ -7,7 +7,7 @@ import pytest
 from shoal.v1.common_pb2 import StepMetadata
 from shoal.v1.pod_pb2_grpc import PodServiceStub
 from shoal_shard.server.pod import PodHub
-from shoal_shard.server.roster import OpenExchange
+from shoal_shard.server.watchdog import OpenExchange
 
 
 @asynccontextmanager

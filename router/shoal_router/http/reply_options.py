@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ReplyOptions:
     stream: bool
     n: int
     is_batch: bool

@@ -15,7 +15,7 @@ REFUSALS_AT_ONCE = 16  # Further clients wait in the listener's backlog.
 REFUSAL_TIMEOUT_S = 5.0
 
 
-class Gate:
+class Acceptor:
     def __init__(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
         self._protocol, self._tls = protocol, tls
         self._loop, self._files = asyncio.get_running_loop(), OpenFiles()

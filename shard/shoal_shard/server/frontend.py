@@ -41,7 +41,7 @@ class _Stream:
     load: ShardLoad | None = None  # the latest that it was sent
 
 
-class Front(shard_pb2_grpc.ShardServiceServicer):
+class Frontend(shard_pb2_grpc.ShardServiceServicer):
     def __init__(self, host: str, port: int, published_host: str, cluster: ClusterSecurity) -> None:
         self.state: ShardState.ValueType = SHARD_STATE_STARTING
         self.model = ShardModel()

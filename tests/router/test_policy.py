@@ -1,6 +1,6 @@
 from collections import Counter
 
-from shoal_router.choice import Candidate, choose
+from shoal_router.policy import Candidate, choose
 
 PROMPT = list(range(100, 116))
 

@@ -54,7 +54,7 @@ def _unwatched(report: RankReport) -> bool:
     return not report.ready or report.status.phases[-1].name == PROFILING
 
 
-class Roster:
+class Watchdog:
     def __init__(self, ranks: int, shard_ranks: int, watchdog_s: float | None, startup_s: float) -> None:
         self._ranks = ranks
         self._shard_ranks = shard_ranks
