@@ -16,7 +16,7 @@ from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
 from shoal_shard.host.imports import uncollected
 from shoal_shard.memory.explain import describe_pool, describe_rank, describe_remedies, shares
-from shoal_shard.memory.free import foresee_free_memory
+from shoal_shard.memory.free import estimate_free_memory
 from shoal_shard.memory.plan import MemoryPlan, RankPlan
 from shoal_shard.memory.remedies import Remedy
 
@@ -58,7 +58,7 @@ def run(settings: EngineSettings, output: Output, *_: object) -> int:
 
 
 def make_plan(settings: EngineSettings, config: ModelConfig) -> tuple[MemoryPlan, list[Remedy]]:
-    free, traits = foresee_free_memory(settings)
+    free, traits = estimate_free_memory(settings.topology, settings.limits.free_memory)
     with uncollected():
         # --help and a mistake need not wait for torch.
         from shoal_shard.engine.backend import backend_for

@@ -20,13 +20,12 @@ from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.meta_engine import MetaEngine
 from shoal_shard.memory.plan import Footprint
 from shoal_shard.models.draft import DraftCheckpoint
-from shoal_shard.models.model import Model
 from shoal_shard.models.registry import build_model
-from shoal_shard.parallel.group import Group, Layout
+from shoal_shard.parallel.group import Layout
 from shoal_shard.proof.trials import Samples, proof_bytes
 from shoal_shard.scheduler.rows import RowLayout
 
-TELLING_LAYERS = 4  # enough to meet every kind of layer
+SAMPLE_LAYERS = 4  # enough to meet every kind of layer
 
 
 def meta_parts(
@@ -40,26 +39,32 @@ def meta_parts(
     return Parts(kernels, layout, dtype, torch.device("meta"), positions, *flags)
 
 
+def build_models(config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts) -> list[Any]:
+    """The target, and then any draft."""
+    target = build_model(config, parts)
+    return [target, draft.build(parts, target)] if draft else [target]
+
+
 class RankSizer:
     """Sizes one rank for any capacity up to the context of `parts`."""
 
     def __init__(self, config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts, traits: DeviceTraits) -> None:
         self._config, self._parts, self._traits = config, parts, traits
         meta = replace(parts, kernels=MetaKernels(parts.kernels))
-        target, drafter = _build(config, draft, meta)
-        models: list[Any] = [target, drafter] if drafter else [target]
-        self._weight_bytes = target.weight_bytes, drafter.weight_bytes if drafter else 0
-        self._layers = len(target.caches), len(drafter.caches) if drafter else 0
+        models = build_models(config, draft, meta)
+        self._weight_bytes = [model.weight_bytes for model in models]
+        self._layers = [len(model.caches) for model in models]
         self._paged = [layer for model in models for layer in paged(model.caches)]
         self.windows = choose_groups(self._paged, parts.context_length)
         self._kv_token_bytes = cache(partial(token_bytes, self._paged))
         sizes = [each.nbytes for model in models for each in model.parameters()]
         segment = traits.allowances.segment_bytes
         self._rounding_bytes = sum(-size % segment for size in sizes if size > segment // 2)
-        self._engine = MetaEngine(target, drafter, config, meta)
+        self._engine = MetaEngine(models, config, meta)
         self._samples = Samples(models)
+        self.footprint = cache(self._footprint)
 
-    def footprint(self, capacity: Capacity) -> Footprint:
+    def _footprint(self, capacity: Capacity) -> Footprint:
         traits, allowances = self._traits, self._traits.allowances
         # With a cached prefix, one step can admit every row at full length: an index, in two widths, and a value.
         upload_bytes = 16 * RowLayout(capacity).size
@@ -74,7 +79,8 @@ class RankSizer:
             slack_bytes += max(0, proof_bytes(self._samples, self._parts, capacity) - room_bytes)
         workspace_bytes = self._workspace_bytes(capacity, capacity.step_tokens, capacity.running_requests)
         return Footprint(
-            *self._weight_bytes,
+            weight_bytes=self._weight_bytes[0],
+            draft_weight_bytes=sum(self._weight_bytes[1:]),
             buffer_bytes=buffer_bytes,
             graph_bytes=graph_bytes,
             activation_bytes=activation_bytes,
@@ -93,40 +99,10 @@ class RankSizer:
 
     def _graph_bytes(self, capacity: Capacity) -> int:
         """Their pool, and the driver's copy of each. Piecewise graphs are counted as if they did not share it."""
-        allowances, rows, (layers, draft_layers) = self._traits.allowances, capacity.buckets[-1], self._layers
+        allowances, rows, (layers, *draft_layers) = self._traits.allowances, capacity.buckets[-1], self._layers
         pool_bytes = self._engine.graph_bytes(capacity) + self._workspace_bytes(capacity, rows * capacity.width, rows)
         if capacity.token_buckets:
             pool_bytes += self._engine.piecewise_bytes(capacity)
-        layer_bytes = (layers + capacity.most_new_tokens * draft_layers) * allowances.graph_layer_bytes
+        layer_bytes = (layers + capacity.most_new_tokens * sum(draft_layers)) * allowances.graph_layer_bytes
         piece_bytes = len(capacity.token_buckets) * (layers + 1) * allowances.piece_bytes
         return pool_bytes + piece_bytes + len(capacity.buckets) * (allowances.graph_bytes + layer_bytes)
-
-
-def _build(config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts) -> tuple[Model, Model | None]:
-    target = build_model(config, parts)
-    return target, draft.build(parts, target) if draft else None
-
-
-def size_ranks(
-    settings: EngineSettings,
-    config: ModelConfig,
-    draft: DraftCheckpoint | None,
-    backend: Backend,
-    tuning: Tuning = UNTUNED,
-) -> list[RankSizer]:
-    """A sizer for every rank. Ranks whose first layers have the same shapes share one, which saves building each."""
-    first_layers = replace(config, layers=min(config.layers, TELLING_LAYERS))
-    by_split: dict[tuple[torch.Size, ...], RankSizer] = {}
-    sizers = []
-    for rank in range(settings.topology.ranks):
-        layout = Layout(
-            Group(rank % settings.topology.shard_ranks, settings.topology.shard_ranks),
-            Group(rank, settings.topology.tp),
-        )
-        parts = meta_parts(settings, config, layout, backend, tuning)
-        models = filter(None, _build(first_layers, draft, parts))
-        shapes = tuple(parameter.shape for model in models for parameter in model.parameters())
-        if shapes not in by_split:
-            by_split[shapes] = RankSizer(config, draft, parts, backend.traits)
-        sizers.append(by_split[shapes])
-    return sizers

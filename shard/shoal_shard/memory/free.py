@@ -2,7 +2,7 @@
 
 import os
 
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import Topology
 from shoal_shard.config.sizes import FreeMemory, parse_free_memory
 from shoal_shard.config.traits import CPU, CUDA, DeviceTraits
 from shoal_shard.errors import LaunchError
@@ -10,14 +10,11 @@ from shoal_shard.host.memory import host_free_bytes
 from shoal_shard.host.nvml import describe_holders, read_driver, visible_gpus
 
 
-def foresee_free_memory(settings: EngineSettings) -> tuple[list[FreeMemory], DeviceTraits]:
+def estimate_free_memory(topology: Topology, free_memory: str | None) -> tuple[list[FreeMemory], DeviceTraits]:
     """Each rank's memory, and its kind of device. Other nodes are taken to be like this one."""
-    topology = settings.topology
-    if settings.limits.free_memory:
+    if free_memory:
         name, traits = ("the CPU", CPU) if topology.device == "cpu" else ("a GPU", CUDA)
-        return [
-            FreeMemory(name, size) for size in parse_free_memory(settings.limits.free_memory, topology.ranks)
-        ], traits
+        return [FreeMemory(name, size) for size in parse_free_memory(free_memory, topology.ranks)], traits
     driver = None if topology.device == "cpu" else read_driver()
     gpus = visible_gpus(driver.gpus, os.environ) if driver else []
     if not gpus and topology.device != "cuda":

@@ -1,6 +1,6 @@
 """Runs one rank's engine on the meta device, to see what it allocates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -19,11 +19,11 @@ class MetaEngine:
     """A search asks about many capacities, and most differ in nothing that a given run depends on. So each run is
     made, and remembered, for a capacity with no more than that in it. None of them depends on the context."""
 
-    def __init__(self, target: Model, draft: Model | None, config: ModelConfig, parts: Parts) -> None:
-        """The models must have `MetaKernels`, as `parts` does. They lose their repeated layers."""
-        self._target, self._draft, self._config, self._parts = target, draft, config, parts
+    def __init__(self, models: Sequence[Model], config: ModelConfig, parts: Parts) -> None:
+        """The target and any draft must have `MetaKernels`, as `parts` does. They lose their repeated layers."""
+        self._models, self._config, self._parts = models, config, parts
         self._peak_bytes = cache(self._track)
-        for model in filter(None, [target, draft]):
+        for model in models:
             _drop_repeated_layers(model)
 
     def buffer_bytes(self, capacity: Capacity) -> int:
@@ -51,7 +51,8 @@ class MetaEngine:
         return tracker.peak_bytes
 
     def _runner(self, capacity: Capacity) -> Runner:
-        stages = assemble(self._target, self._draft, self._config, self._parts, capacity, pages=0)
+        target, draft, *_ = *self._models, None
+        stages = assemble(target, draft, self._config, self._parts, capacity, pages=0)
         return Runner(stages, capacity, 0, self._parts.layout.pod.size // self._parts.layout.shard.size)
 
 

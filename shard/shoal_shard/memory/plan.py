@@ -1,11 +1,11 @@
 """Decides, before any weight is read, how each rank's memory is spent. Pure arithmetic."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from shoal_shard.config.capacity import Capacity, Windows, resolve_capacity
-from shoal_shard.config.settings import EngineSettings, Limits
+from shoal_shard.config.settings import EngineSettings, Graphs, KernelChoice, Limits
 from shoal_shard.config.sizes import FreeMemory, show_bytes
 from shoal_shard.config.traits import DeviceTraits
 from shoal_shard.errors import LaunchError
@@ -22,7 +22,7 @@ class Footprint:
 
     weight_bytes: int
     draft_weight_bytes: int
-    buffer_bytes: int  # the row table, the logits and the padding's page
+    buffer_bytes: int  # all that the engine keeps beside the weights and the pool
     graph_bytes: int
     activation_bytes: int  # the peak of the largest step, logits and log-probabilities included
     workspace_bytes: int  # of kernels and libraries
@@ -65,13 +65,10 @@ class MemoryPlan:
         return self.capacity.tokens_held(self.pages)
 
 
-Measure = Callable[[Capacity], Sequence[Footprint]]
-
-
 def plan_launch(
     settings: EngineSettings,
     max_context: int,
-    measure: Measure,
+    footprints: Callable[[Capacity], Sequence[Footprint]],
     free: Sequence[FreeMemory],
     traits: DeviceTraits,
     windows: Windows = (None,),
@@ -81,7 +78,8 @@ def plan_launch(
 
     def plan(context_length: int) -> MemoryPlan:
         capacity = replace(resolve_capacity(settings, context_length, traits), windows=windows)
-        return plan_memory(settings, capacity, measure(capacity), free, traits)
+        made = _plan_capacity(limits, capacity, footprints(capacity), free, traits)
+        return replace(made, notes=(*made.notes, *_graph_notes(settings.graphs, settings.kernels, traits)))
 
     if (limits.context_length or 0) > max_context:
         raise LaunchError(
@@ -109,15 +107,11 @@ def plan_launch(
     return replace(shorter, notes=(note, *shorter.notes))
 
 
-def plan_memory(
-    settings: EngineSettings,
-    capacity: Capacity,
-    needs: Sequence[Footprint],
-    free: Sequence[FreeMemory],
-    traits: DeviceTraits,
+def _plan_capacity(
+    limits: Limits, capacity: Capacity, needs: Sequence[Footprint], free: Sequence[FreeMemory], traits: DeviceTraits
 ) -> MemoryPlan:
     """The tightest rank sizes the pool, which must hold at least one request of the full context."""
-    limits, page, least_pages = settings.limits, capacity.page_size, capacity.request_pages
+    page, least_pages = capacity.page_size, capacity.request_pages
     budgets = [int(max(has.free_bytes - has.runtime_bytes, 0) * limits.mem_fraction_static) for has in free]
     affordable_pages = min(
         max(budget - need.fixed_bytes, 0) // (need.kv_token_bytes * page)
@@ -138,11 +132,14 @@ def plan_memory(
     notes = []
     if limits.max_total_tokens and pages < limits.max_total_tokens // page:
         notes.append(f"--max-total-tokens {limits.max_total_tokens} cannot be met: memory allows {pages * page:,}.")
-    if traits.device_graphs and (flag := settings.kernels.host_reading_flag) and not settings.graphs.disable_cuda_graph:
-        notes.append(f"Graphs are off, because {flag} reads tensors on the host, which a CUDA graph cannot do.")
-        if settings.graphs.enable_piecewise_cuda_graph:
-            notes.append("--enable-piecewise-cuda-graph therefore has no effect.")
     return MemoryPlan(capacity, pages, ranks, _refusal(capacity, pages, ranks), tuple(notes))
+
+
+def _graph_notes(graphs: Graphs, kernels: KernelChoice, traits: DeviceTraits) -> Iterator[str]:
+    if traits.device_graphs and (flag := kernels.host_reading_flag) and not graphs.disable_cuda_graph:
+        yield f"Graphs are off, because {flag} reads tensors on the host, which a CUDA graph cannot do."
+        if graphs.enable_piecewise_cuda_graph:
+            yield "--enable-piecewise-cuda-graph therefore has no effect."
 
 
 def _wanted_pages(limits: Limits, capacity: Capacity, needs: Sequence[Footprint], traits: DeviceTraits) -> int:

@@ -1,30 +1,22 @@
 """Plans every rank of a launch from one process, which needs neither the weights nor the devices."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import cache
 
 from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.checkpoint.packing import choose_packing
 from shoal_shard.config.capacity import Capacity
-from shoal_shard.config.settings import EngineSettings, Graphs, Limits
+from shoal_shard.config.settings import EngineSettings
 from shoal_shard.config.sizes import FreeMemory
+from shoal_shard.config.traits import DeviceTraits
 from shoal_shard.engine.backend import Backend
 from shoal_shard.engine.tuning_table import UNTUNED, Tuning
-from shoal_shard.memory.footprint import RankSizer, size_ranks
+from shoal_shard.layers.parts import Parts
+from shoal_shard.memory.footprint import SAMPLE_LAYERS, RankSizer, build_models, meta_parts
 from shoal_shard.memory.plan import Footprint, MemoryPlan, plan_launch
 from shoal_shard.memory.remedies import Remedy, find_remedies
 from shoal_shard.models.draft import DraftCheckpoint
-
-# Remedies mostly turn these, and the model need not be built again for them.
-_NOT_IN_THE_MODEL = (
-    "chunked_prefill_size",
-    "disable_cuda_graph",
-    "free_memory",
-    "max_running_requests",
-    "max_total_tokens",
-    "mem_fraction_static",
-    "piecewise_cuda_graph_max_tokens",
-)
+from shoal_shard.parallel.group import Group, Layout
 
 
 class Planner:
@@ -32,25 +24,39 @@ class Planner:
         self, config: ModelConfig, draft: DraftCheckpoint | None, backend: Backend, tuning: Tuning = UNTUNED
     ) -> None:
         self._config, self._draft, self._backend, self._tuning = config, draft, backend, tuning
-        self._sizers: dict[EngineSettings, list[RankSizer]] = {}
+        self._sizers: dict[Hashable, Callable[[int], RankSizer]] = {}
 
     def plan(self, settings: EngineSettings, free: Sequence[FreeMemory]) -> MemoryPlan:
-        same: dict[str, Any] = {name: (vars(Limits()) | vars(Graphs()))[name] for name in _NOT_IN_THE_MODEL}
-        # Naming the type or the packing that the model has anyway changes nothing in it either.
-        same["dtype"] = self._backend.dtype(settings, self._config)
-        if packing := self._config.packing:
-            choose_packing(packing, settings.precision.quantization)  # It refuses a contradiction.
-            same["quantization"] = None if self._draft is None else settings.precision.quantization
-        shaping = settings.with_flags(**same)
-        if shaping not in self._sizers:
-            self._sizers[shaping] = size_ranks(shaping, self._config, self._draft, self._backend, self._tuning)
-        sizers = self._sizers[shaping]
+        """Of the ranks that `free` describes, counted from the first."""
+        layout = Layout(Group(0, settings.topology.shard_ranks), Group(0, settings.topology.tp))
+        parts, traits = meta_parts(settings, self._config, layout, self._backend, self._tuning), self._backend.traits
+        # Most remedies leave the parts as they were, and so the models. Kernels would compare by identity.
+        key = settings.kernels, *(vars(parts) | {"kernels": type(parts.kernels)}).values()
+        sizer_of = self._sizers.setdefault(key, size_ranks(self._config, self._draft, parts, traits))
+        sizers = [sizer_of(rank) for rank in range(len(free))]
 
-        def measure(capacity: Capacity) -> list[Footprint]:
-            distinct = {sizer: sizer.footprint(capacity) for sizer in set(sizers)}
-            return [distinct[sizer] for sizer in sizers]
+        def footprints(capacity: Capacity) -> list[Footprint]:
+            return [sizer.footprint(capacity) for sizer in sizers]
 
-        return plan_launch(settings, self._config.max_context, measure, free, self._backend.traits, sizers[0].windows)
+        return plan_launch(settings, self._config.max_context, footprints, free, traits, sizers[0].windows)
 
     def remedies(self, settings: EngineSettings, plan: MemoryPlan) -> list[Remedy]:
         return [] if plan.fits else find_remedies(settings, plan, self.plan, self._backend.traits)
+
+
+def size_ranks(
+    config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts, traits: DeviceTraits
+) -> Callable[[int], RankSizer]:
+    """Gives the sizer of any rank in the groups of `parts`. Ranks whose first layers have the same shapes share one."""
+    sample, shard, pod = replace(config, layers=min(config.layers, SAMPLE_LAYERS)), parts.layout.shard, parts.layout.pod
+    by_shapes: dict[Hashable, RankSizer] = {}
+
+    @cache
+    def sizer_of(rank: int) -> RankSizer:
+        own = replace(parts, layout=Layout(Group(rank % shard.size, shard.size), Group(rank, pod.size)))
+        shapes = tuple(each.shape for model in build_models(sample, draft, own) for each in model.parameters())
+        if shapes not in by_shapes:
+            by_shapes[shapes] = RankSizer(config, draft, own, traits)
+        return by_shapes[shapes]
+
+    return sizer_of

@@ -1,4 +1,4 @@
-"""The plan as running ranks make it: each measures itself, they exchange numbers, and all reach one verdict."""
+"""The plan as running ranks make it: each sizes itself, they exchange numbers, and all reach the same plan."""
 
 import json
 import logging
@@ -7,7 +7,7 @@ from dataclasses import astuple, replace
 
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.capacity import Capacity
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings, Topology
 from shoal_shard.config.sizes import FreeMemory, parse_free_memory
 from shoal_shard.engine.backend import backend_for
 from shoal_shard.engine.tuning_table import Tuning
@@ -32,35 +32,30 @@ def agree_on_plan(
     tuning: Tuning,
 ) -> MemoryPlan:
     """Every rank must call this. Raises LaunchError on all of them if the launch does not fit."""
-    backend = backend_for(world.device)
+    backend, topology = backend_for(world.device), settings.topology
     sizer = RankSizer(config, draft, meta, backend.traits)
     # No rank looks at memory until all have their contexts and communicators.
     pids = [pid for (pid,) in world.exchange([os.getpid()])]
-    free = _exchange_free(world, _measure_free(settings, world, [pids[rank] for rank in settings.topology.local_ranks]))
+    own = _measure_free(topology, settings.limits.free_memory, world, [pids[rank] for rank in topology.local_ranks])
+    free = [FreeMemory(*json.loads(text)) for text in world.exchange_text(json.dumps(astuple(own)))]
 
-    def measure(capacity: Capacity) -> list[Footprint]:
+    def footprints(capacity: Capacity) -> list[Footprint]:
         return [Footprint(*numbers) for numbers in world.exchange(list(astuple(sizer.footprint(capacity))))]
 
-    plan = plan_launch(settings, config.max_context, measure, free, backend.traits, sizer.windows)
+    plan = plan_launch(settings, config.max_context, footprints, free, backend.traits, sizer.windows)
     if not plan.fits:
         planner = Planner(config, draft, backend, tuning)
         raise LaunchError(describe_refusal(plan, planner.remedies(settings, plan)))
     log.info("%s", "\n".join(describe_rank(world.rank, plan.ranks[world.rank])))
-    if world.rank == settings.topology.local_ranks[0]:
+    if world.rank == topology.local_ranks[0]:
         log.info("%s", describe_pool(plan))
         for note in plan.notes:
             log.warning("%s", note)
     return plan
 
 
-def _measure_free(settings: EngineSettings, world: World, local_pids: list[int]) -> FreeMemory:
-    free = backend_for(world.device).free_memory(settings.topology, local_pids)
-    if settings.limits.free_memory:
-        cap_bytes = parse_free_memory(settings.limits.free_memory, settings.topology.ranks)[world.rank]
-        if cap_bytes < free.free_bytes:
-            return replace(free, device=f"{free.device}, capped by --free-memory", free_bytes=cap_bytes)
+def _measure_free(topology: Topology, caps: str | None, world: World, local_pids: list[int]) -> FreeMemory:
+    free = backend_for(world.device).free_memory(topology, local_pids)
+    if caps and (cap_bytes := parse_free_memory(caps, topology.ranks)[world.rank]) < free.free_bytes:
+        return replace(free, device=f"{free.device}, capped by --free-memory", free_bytes=cap_bytes)
     return free
-
-
-def _exchange_free(world: World, own: FreeMemory) -> list[FreeMemory]:
-    return [FreeMemory(*json.loads(text)) for text in world.exchange_text(json.dumps(astuple(own)))]

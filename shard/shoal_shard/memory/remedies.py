@@ -93,28 +93,28 @@ def _more_gpus(settings: EngineSettings) -> Iterator[Change]:
 
 
 def find_remedies(settings: EngineSettings, plan: MemoryPlan, replan: Replan, traits: DeviceTraits) -> list[Remedy]:
-    """For each knob, the mildest change that fits. Where none does alone, the mildest turn of all of them."""
+    """For each knob, the mildest change that fits. Where none does alone, the mildest bundle of all of them."""
 
     def first_fit(changes: Iterable[Change]) -> list[Remedy]:
         remedies = (_attempt(settings, change, plan, replan) for change in changes)
         return next(([remedy] for remedy in remedies if remedy), [])
 
-    def climb(ladder: Sequence[Change], base: Change) -> list[Remedy]:
-        # If the strongest step fails, so do the others.
-        return first_fit(base | step for step in ladder) if ladder and first_fit([base | ladder[-1]]) else []
+    def mildest(changes: Sequence[Change], base: Change) -> list[Remedy]:
+        # If the strongest fails, so do the others.
+        return first_fit(base | each for each in changes) if changes and first_fit([base | changes[-1]]) else []
 
-    ladders = [ladder for knob in _KNOBS if (ladder := knob(settings, plan))]
+    by_knob = [changes for knob in _KNOBS if (changes := knob(settings, plan))]
     bundles = [
-        {name: value for ladder in ladders for name, value in ladder[min(turn, len(ladder) - 1)].items()}
-        for turn in range(max(map(len, ladders), default=0))
+        {name: value for changes in by_knob for name, value in changes[min(level, len(changes) - 1)].items()}
+        for level in range(max(map(len, by_knob), default=0))
     ]
-    remedies = [remedy for ladder in ladders for remedy in climb(ladder, {})] or climb(bundles, {})
+    remedies = [remedy for changes in by_knob for remedy in mildest(changes, {})] or mildest(bundles, {})
     for knob in _LOSSY_KNOBS:
         remedies += first_fit(knob(settings, plan))
     if traits.own_memory:  # On the CPU, more ranks would only share the same memory.
         remedies += first_fit(_more_gpus(settings))
         for layout in _more_gpus(settings):
-            remedies = remedies or climb(bundles, layout)
+            remedies = remedies or mildest(bundles, layout)
     return remedies
 
 
@@ -125,7 +125,11 @@ def _attempt(settings: EngineSettings, change: Change, plan: MemoryPlan, replan:
         address = settings.topology.dist_init_addr or ("node0:1" if "nnodes" in change else None)
         changed = settings.with_flags(**change, free_memory=None, dist_init_addr=address)
         added_ranks = changed.topology.ranks - settings.topology.ranks
-        attempt = replan(changed, free + [min(free, key=lambda has: has.free_bytes)] * added_ranks)
+        free += [min(free, key=lambda has: has.free_bytes)] * added_ranks
+        # Most attempts fail, and the first rank, which has the largest share, shows it before the others are built.
+        attempt = replan(changed, free[:1])
+        if attempt.fits and free[1:]:
+            attempt = replan(changed, free)
     except (ValueError, LaunchError):  # Another flag forbids it, or the model cannot be split that way.
         return None
     flags = " ".join(f"{as_flag(name)}{'' if value is True else f' {value}'}" for name, value in change.items())

@@ -4,10 +4,11 @@ Torch's own meta kernels are mostly Python. They are slow, and the first call im
 as importing torch. So the shapes of results are found without them, and they run only for what nothing here knows.
 """
 
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -45,12 +46,7 @@ class MemoryTracker(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.peak_bytes = 0
-        self._live: WeakSet[torch.UntypedStorage] = WeakSet()
-
-    @property
-    def live_bytes(self) -> int:
-        return sum(storage.nbytes() for storage in self._live)
+        self.live_bytes = self.peak_bytes = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -61,38 +57,40 @@ class MemoryTracker(TorchDispatchMode):
         if not _on_meta([*args, *kwargs.values()]):
             return op(*args, **kwargs)
         if key := _composite_key(op):
-            with self:
+            with self, suppress(NotImplementedError):  # as where it looks for a library that serves the device
                 return op._op_dk(key, *args, **kwargs)
-        result = _meta_kernel(op)(*args, **kwargs)
-        if not (op.is_view or op._schema.is_mutable):
-            results = result if isinstance(result, tuple | list) else [result]
-            self._live |= {each.untyped_storage() for each in results if _on_meta(each) and each is not args[0]}
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        if op._schema.is_mutable:
+            outs = tuple(kwargs[each.name] for each in op._schema.arguments if each.is_out)
+            if all(each.shape != (0,) for each in outs):  # There is nothing to write, and no `out` to resize.
+                return outs if len(outs) > 1 else (outs or args)[0]
+        result = (_shape_rule(op) or op)(*args, **kwargs)
+        for each in result if isinstance(result, tuple | list) else [result]:
+            if _on_meta(each) and each is not args[0]:
+                self._count(size_bytes := each.untyped_storage().nbytes())
+                weakref.finalize(each.untyped_storage(), self._count, -size_bytes)
         return result
+
+    def _count(self, change_bytes: int) -> None:
+        self.live_bytes += change_bytes
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+
+
+@cache
+def _shape_rule(op: OpOverload) -> Callable[..., Tensor] | None:
+    if op._schema.is_mutable:
+        return None
+    return partial(_elementwise, op) if torch.Tag.pointwise in op.tags else _RESULTS.get(op._opname)
 
 
 @cache
 def _composite_key(op: OpOverload) -> DispatchKey | None:
     """Where `op` has a kernel in C++ that only calls other operations, such as `empty` and its own `out=` form."""
     keys = [DispatchKey.CompositeImplicitAutograd]
-    if _meta_kernel(op) is op and not op.is_view:
+    if not (op.is_view or op._schema.is_mutable or _shape_rule(op)):
         keys += DispatchKey.CompositeExplicitAutogradNonFunctional, DispatchKey.CompositeExplicitAutograd
     return next((key for key in keys if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)), None)
-
-
-@cache
-def _meta_kernel(op: OpOverload) -> Callable[..., Any]:
-    if op._schema.is_mutable:
-        return op if torch.Tag.inplace_view in op.tags else partial(_written, op)
-    return partial(_elementwise, op) if torch.Tag.pointwise in op.tags else _RESULTS.get(op._opname, op)
-
-
-def _written(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """There is nothing to write, unless an `out` has yet to be given its size."""
-    outs = tuple(kwargs[each.name] for each in op._schema.arguments if each.is_out)
-    if any(each.shape == (0,) for each in outs):
-        return op(*args, **kwargs)
-    return outs if len(outs) > 1 else (outs or args)[0]
 
 
 def _on_meta(value: object) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 from shoal_shard.checkpoint.locate import locate
 from shoal_shard.config.settings import EngineSettings
-from shoal_shard.memory.footprint import TELLING_LAYERS
+from shoal_shard.memory.footprint import SAMPLE_LAYERS
 from shoal_shard.models.draft import find_draft
 from shoal_shard.parallel.world import choose_device
 from shoal_shard.proof.findings import ProofError, Result
@@ -32,7 +32,7 @@ def prove_node(settings: EngineSettings) -> list[Result]:
             )
             tuning = replace(tuning, options=tuning.options - {"piecewise-cuda-graph"})
         try:
-            results += lone.start(own, DryRun(tuning, TELLING_LAYERS)).proof.results
+            results += lone.start(own, DryRun(tuning, SAMPLE_LAYERS)).proof.results
         except ProofError as error:
             results += error.results
             if any(each.raised for each in error.results):

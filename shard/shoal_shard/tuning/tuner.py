@@ -19,7 +19,7 @@ from shoal_shard.engine.tuning_table import UNTUNED, Tuning, UnusableTable
 from shoal_shard.errors import LaunchError
 from shoal_shard.layers.cache import attention_shapes
 from shoal_shard.layers.loader import load_dummy
-from shoal_shard.memory.footprint import TELLING_LAYERS, meta_parts
+from shoal_shard.memory.footprint import SAMPLE_LAYERS, meta_parts
 from shoal_shard.models.draft import find_draft
 from shoal_shard.models.registry import build_model
 from shoal_shard.proof.findings import ProofError, worst_by_op
@@ -47,7 +47,7 @@ class Tuner:
         self._keep(self._earlier_tuning())
 
     def tune_tiles(self, token_counts: Sequence[int], deadline: Deadline) -> None:
-        model = build_model(replace(self._config, layers=min(self._config.layers, TELLING_LAYERS)), self._parts)
+        model = build_model(replace(self._config, layers=min(self._config.layers, SAMPLE_LAYERS)), self._parts)
         samples, forced = Samples([model]), self._settings.forced("fused-projections")
         for layer in samples.weighted:
             load_dummy(layer)

@@ -12,12 +12,12 @@ from shoal_shard.config.settings import EngineSettings
 from shoal_shard.config.sizes import FreeMemory
 from shoal_shard.config.traits import CPU
 from shoal_shard.engine.backend import backend_for
-from shoal_shard.memory.footprint import RankSizer, meta_parts, size_ranks
-from shoal_shard.memory.planner import Planner
-from shoal_shard.parallel.group import Group, Layout
+from shoal_shard.memory.footprint import RankSizer, meta_parts
+from shoal_shard.memory.planner import Planner, size_ranks
 from tests.support.card import is_simulated
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engine import LocalShard, random_prompt, request
+from tests.support.forward import rank_layout
 
 SMALL = {"hidden_size": 128, "head_dim": 16, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
 
@@ -61,10 +61,10 @@ def test_ranks_share_a_sizer_only_where_their_splits_are_equal(tmp_path):
     config = read_config(write_config(tmp_path, CONFIGS / "qwen3-0.6b", **uneven))
     settings = EngineSettings("model", tp=7)
     capacity = resolve_capacity(settings, 512, CPU)
-    sizers = size_ranks(settings, config, None, backend_for("cpu"))
+    ranks = [meta_parts(settings, config, rank_layout(rank, 7), backend_for("cpu")) for rank in range(7)]
+    sizers = [*map(size_ranks(config, None, ranks[0], CPU), range(7))]
     assert 1 < len(set(sizers)) < 7
-    for rank, sizer in enumerate(sizers):
-        parts = meta_parts(settings, config, Layout(Group(rank, 7), Group(rank, 7)), backend_for("cpu"))
+    for sizer, parts in zip(sizers, ranks, strict=True):
         assert sizer.footprint(capacity) == RankSizer(config, None, parts, CPU).footprint(capacity)
 
 

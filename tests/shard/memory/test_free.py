@@ -5,13 +5,13 @@ import psutil
 import pytest
 import torch
 
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import Topology
 from shoal_shard.config.traits import CUDA
 from shoal_shard.errors import LaunchError
 from shoal_shard.host import nvml
 from shoal_shard.host.memory import host_free_bytes
 from shoal_shard.memory import ranks
-from shoal_shard.memory.free import foresee_free_memory
+from shoal_shard.memory.free import estimate_free_memory
 from tests.support.nvml import GIB, MIB, FakeCard, fake_nvml
 
 CARDS = FakeCard("GPU-aa11", 10 * GIB), FakeCard("GPU-ab22", 20 * GIB), FakeCard("GPU-cc33", 30 * GIB)
@@ -46,7 +46,7 @@ def test_the_faster_card_is_first_unless_pci_order_is_asked_for(monkeypatch):
 
 def test_ranks_on_one_card_share_it(monkeypatch):
     fake_nvml(monkeypatch, *CARDS)
-    free, traits = foresee_free_memory(EngineSettings("model", tp=3, ranks_per_gpu=2))
+    free, traits = estimate_free_memory(Topology(tp=3, ranks_per_gpu=2), None)
     assert traits == CUDA and [has.free_bytes for has in free] == [5 * GIB, 5 * GIB, 20 * GIB]
 
 
@@ -54,19 +54,19 @@ def test_ranks_on_one_card_share_it(monkeypatch):
 def test_gpus_that_cannot_be_measured_point_to_the_flag(monkeypatch, tp, words):
     fake_nvml(monkeypatch, FakeCard("GPU-a", None))
     with pytest.raises(LaunchError, match=f"{words}.*--free-memory"):
-        foresee_free_memory(EngineSettings("model", tp=tp))
+        estimate_free_memory(Topology(tp=tp), None)
 
 
 def test_replicas_are_planned_by_the_tightest(monkeypatch):
     fake_nvml(monkeypatch, *reversed(CARDS))
-    assert [has.free_bytes for has in foresee_free_memory(EngineSettings("model", dp=2))[0]] == [20 * GIB]
+    assert [has.free_bytes for has in estimate_free_memory(Topology(dp=2), None)[0]] == [20 * GIB]
 
 
 def test_a_mig_slice_is_not_taken_for_no_gpu(monkeypatch):
     fake_nvml(monkeypatch, *CARDS)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1234")
     with pytest.raises(LaunchError, match="MIG"):
-        foresee_free_memory(EngineSettings("model"))
+        estimate_free_memory(Topology(), None)
 
 
 @pytest.mark.parametrize("in_container", [False, True])
@@ -84,8 +84,7 @@ def test_a_running_rank_finds_its_card_by_uuid_and_obeys_the_cap(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (31 * GIB, 80 * GIB))
     world = SimpleNamespace(rank=1, device=torch.device("cuda", 0))
     for cap, free_gib in (None, 15), ("1g,4g", 4), ("99g", 15):
-        settings = EngineSettings("model", tp=2, ranks_per_gpu=2, free_memory=cap)
-        assert ranks._measure_free(settings, world, [1, 2]).free_bytes == free_gib * GIB
+        assert ranks._measure_free(Topology(tp=2, ranks_per_gpu=2), cap, world, [1, 2]).free_bytes == free_gib * GIB
 
 
 def write(root, files):

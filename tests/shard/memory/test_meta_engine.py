@@ -1,5 +1,7 @@
 """What a model allocates on the meta device, against what it does with real tensors."""
 
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -9,10 +11,19 @@ from torch.utils._pytree import tree_leaves
 
 from shoal_kernels.meta import MetaKernels
 from shoal_kernels.plain import PlainKernels
+from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.capacity import Capacity
+from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.sizes import FreeMemory
 from shoal_shard.device.cache import allocate
+from shoal_shard.engine.backend import backend_for
+from shoal_shard.layers.cache import State
 from shoal_shard.layers.loader import load_dummy
+from shoal_shard.memory import meta_engine
+from shoal_shard.memory.planner import Planner
 from shoal_shard.memory.tracker import META, MemoryTracker
+from shoal_shard.models.draft import find_draft
+from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Group, Layout
 from tests.support.checkpoints import ABSENT, CONFIGS, write_config
 from tests.support.forward import TOKENS, build, empty_kv, make_step, plan_step, step_tensors
@@ -119,3 +130,112 @@ def test_the_meta_device_bounds_a_forward_pass_closely(tmp_path, intermediate_si
     with Meter() as meter:
         model.logits(hidden)
     assert meter.peak_bytes == logits_bytes
+
+
+TREES = {"speculative_eagle_topk": 2, "speculative_num_steps": 2}
+LAUNCHES = {
+    "pieces": ("qwen3", {"enable_piecewise_cuda_graph": True}),
+    "n-grams": ("mixtral", {"speculative_algorithm": "NGRAM", "tp": 2, **TREES}),
+    "a draft model": ("llama", {"speculative_algorithm": "STANDALONE", **TREES}),
+    "NextN in a pod": (
+        "deepseek_v3",
+        {"speculative_algorithm": "NEXTN", "tp": 2, "dp": 2, "enable_dp_attention": True},
+    ),
+}
+
+
+def footprint(folder, **flags):
+    settings, config = EngineSettings(str(folder), **flags), read_config(folder)
+    planner = Planner(config, find_draft(settings, config), backend_for("cuda"))
+    return planner.plan(settings, [FreeMemory("gpu", 2**36)]).ranks[0].need
+
+
+@pytest.fixture
+def launch(small_model, tmp_path):
+    def size(name):
+        family, flags = LAUNCHES[name]
+        layers = {"num_hidden_layers": 6, "num_nextn_predict_layers": 1, "layer_types": ABSENT}
+        folder = write_config(tmp_path, small_model(family), **layers)
+        draft = str(folder) if flags.get("speculative_algorithm") == "STANDALONE" else None
+        return footprint(folder, speculative_draft_model_path=draft, **flags)
+
+    return size
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_the_layers_that_are_left_out_would_change_nothing(launch, monkeypatch, name):
+    distinct = launch(name)
+    monkeypatch.setattr(meta_engine, "_drop_repeated_layers", lambda model: None)
+    assert launch(name) == distinct
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_each_result_has_the_shape_and_type_that_torchs_own_meta_kernel_gives(launch, monkeypatch, name):
+    dispatch, checked = MemoryTracker.__torch_dispatch__, set()
+
+    def described(result):
+        return [(each.shape, each.dtype) for each in tree_leaves(result) if torch.is_tensor(each)]
+
+    def checking(self, op, types, args=(), kwargs=None):
+        result = dispatch(self, op, types, args, kwargs)
+        tensors = [each for each in tree_leaves((args, result)) if torch.is_tensor(each)]
+        if op.namespace == "aten" and all(each.is_meta for each in tensors):
+            assert described(result) == described(op(*args, **kwargs or {})), op
+            checked.add(op._opname)
+        return result
+
+    monkeypatch.setattr(MemoryTracker, "__torch_dispatch__", checking)
+    launch(name)
+    assert {"arange", "floor_divide", "index_select", "searchsorted", "where", "cat", "topk"} <= checked
+
+
+def test_an_operation_without_a_rule_is_counted_too():
+    x = torch.empty(1, 2, 100, device=META)
+    with MemoryTracker() as tracker:
+        kept = torch.linspace(0, 1, 50, device=META), torch.histc(x, 25)
+        torch.conv1d(x, x.new_empty(10, 2, 1))
+    assert tracker.live_bytes == sum(each.nbytes for each in kept) == 4 * 75
+    assert tracker.peak_bytes >= 4 * (75 + 20 + 1000)
+
+
+def test_a_layers_state_is_among_the_buffers(small_model, monkeypatch):
+    def with_state(*arguments):
+        model = build_model(*arguments)
+        model.caches = (*model.caches, State((10, 100), torch.float32))
+        return model
+
+    without = footprint(small_model("llama"), max_running_requests=7)
+    monkeypatch.setattr("shoal_shard.memory.footprint.build_model", with_state)
+    added_bytes = footprint(small_model("llama"), max_running_requests=7).buffer_bytes - without.buffer_bytes
+    assert added_bytes == (7 + 1) * 10 * 100 * 4  # The padding has a row too.
+
+
+def test_what_a_new_layer_allocates_is_planned_for_without_its_saying_so(small_model, monkeypatch):
+    def with_a_wide_temporary(*arguments):
+        model = build_model(*arguments)
+        model.register_forward_hook(lambda _, inputs, hidden: hidden.repeat(1, 1000)[:, : hidden.shape[1]].clone())
+        return model
+
+    flags = {"dtype": "float32", "chunked_prefill_size": 4000, "max_running_requests": 96}
+    monkeypatch.setattr("shoal_shard.memory.footprint.build_model", with_a_wide_temporary)
+    need, row_bytes = footprint(small_model("llama"), **flags), 1000 * 4 * read_config(small_model("llama")).hidden_size
+    assert need.activation_bytes == pytest.approx(4096 * row_bytes, rel=0.01)
+    assert need.graph_bytes > 96 * row_bytes
+
+
+@pytest.mark.slow
+def test_no_kind_of_step_makes_the_plan_import_the_compiler():
+    draft = f"--speculative-eagle-topk 2 --speculative-draft-model-path {CONFIGS}"
+    launches = [
+        "qwen3-30b-a3b --enable-piecewise-cuda-graph --speculative-algorithm NGRAM --kv-cache-dtype fp8",
+        f"qwen3-8b --speculative-algorithm STANDALONE {draft}/qwen3-0.6b",
+        f"deepseek-r1 --tp 8 --dp 2 --enable-dp-attention --speculative-algorithm NEXTN {draft}/deepseek-r1-nextn",
+    ]
+    script = f"""
+import sys
+from shoal_cli.main import main
+for launch in {launches}:
+    assert main(["plan", "--free-memory", "140g", "--model-path", *f"{CONFIGS}/{{launch}}".split()]) == 0
+print(sorted({{"torch._dynamo", "sympy"}} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("\n[]\n")

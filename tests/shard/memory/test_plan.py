@@ -12,13 +12,13 @@ MIB, GIB = 2**20, 2**30
 def plan(free, *, max_context=4096, traits=CUDA, runtime_bytes=0, per_context_token=0, **flags):
     """Each rank needs 1,000 MiB besides its pool, in which a token takes 1 MiB."""
 
-    def measure(capacity):
+    def footprints(capacity):
         table_bytes = per_context_token * capacity.context_length
         return [Footprint(900 * MIB, 10 * MIB, table_bytes, 20 * MIB, 40 * MIB, 25 * MIB, 5 * MIB, MIB)] * len(free)
 
     settings = EngineSettings("model", tp=len(free), **{"mem_fraction_static": 0.5} | flags)
     has = [FreeMemory("gpu", size * MIB, runtime_bytes) for size in free]
-    return plan_launch(settings, max_context, measure, has, traits)
+    return plan_launch(settings, max_context, footprints, has, traits)
 
 
 def test_the_tightest_rank_sizes_the_pool():
