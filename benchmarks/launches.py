@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shoal_kernels.gpu import GpuKernels
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.capacity import resolve_capacity
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.config.traits import CUDA
@@ -25,7 +24,7 @@ from shoal_shard.device.builder import decode_inputs
 from shoal_shard.engine.assembly import assemble
 from shoal_shard.engine.backend import backend_for
 from shoal_shard.memory.footprint import meta_parts
-from shoal_shard.models.registry import build_model
+from shoal_shard.models.registry import build_model, read_config
 from shoal_shard.parallel.group import Layout
 
 CONFIGS = Path(__file__).resolve().parents[1] / "tests/data/configs"
@@ -84,7 +83,7 @@ def count_launches(folder: Path, batch: int, *, fused: bool) -> Launches:
     capacity, model = resolve_capacity(settings, config.max_context, CUDA), build_model(config, parts)
     stages, recorder = assemble(model, None, config, parts, capacity, 1), _Recorder()
     inputs = decode_inputs(torch.empty(batch, dtype=torch.int32, device="meta"), 1, capacity.row_length, (batch,))
-    for layer in model.decoder.layers:
+    for layer in model.layers:
         layer.register_forward_pre_hook(recorder.enter_layer)
         layer.register_forward_hook(recorder.leave_layer)
     with recorder, patch("triton.runtime.KernelInterface.__getitem__", lambda own, _: recorder.launcher(own.__name__)):

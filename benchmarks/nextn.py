@@ -15,11 +15,11 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from shoal_shard.checkpoint.config import NEXTN, read_config
 from shoal_shard.engine.warmup import warm_up
-from shoal_shard.layers.decoder import Decoder
 from shoal_shard.layers.moe import MixtureOfExperts
-from shoal_shard.models.nextn import NextN
+from shoal_shard.models.llama import LlamaLayer
+from shoal_shard.models.nextn import NEXTN, NextN
+from shoal_shard.models.registry import read_config
 from tests.support.card import sized
 from tests.support.checkpoints import CONFIGS, write_config, write_toy_config
 from tests.support.engine import LocalShard, random_prompt, request
@@ -68,19 +68,26 @@ def step_bytes(folder: Path, drafts: int, **settings: Any) -> float:
     """The weights that an average step reads. It runs without graphs, to see which experts the tokens choose."""
     shard, _ = decoding(folder, disable_cuda_graph=True, **settings)
     read_bytes = 0
+    partial_sum = MixtureOfExperts.partial_sum
 
-    def count(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def count(layer: nn.Module, _: object) -> None:
         nonlocal read_bytes
-        if isinstance(layer, Decoder):
+        if isinstance(layer, LlamaLayer):
             read_bytes += size_bytes(layer.parameters())
         elif isinstance(layer, NextN):
             read_bytes += size_bytes(layer.merge.parameters())
-        elif isinstance(layer, MixtureOfExperts):
-            ids, _ = layer.parts.kernels.route(inputs[0], layer.router.tensor, layer.bias, layer.routing)
-            idle = layer.held.size - len(ids.unique())
-            read_bytes -= size_bytes(layer.registered.parameters()) * idle // layer.held.size
 
-    with nn.modules.module.register_module_forward_pre_hook(count):
+    def discount_idle(block: MixtureOfExperts, hidden: Tensor) -> Tensor:
+        nonlocal read_bytes
+        ids, _ = block.parts.kernels.route(hidden, block.router.tensor, block.bias, block.routing)
+        idle = block.held.size - len(ids.unique())
+        read_bytes -= size_bytes(block.registered.parameters()) * idle // block.held.size
+        return partial_sum(block, hidden)
+
+    with (
+        nn.modules.module.register_module_forward_pre_hook(count),
+        patch.object(MixtureOfExperts, "partial_sum", discount_idle),
+    ):
         run(shard, STEPS)
     config = read_config(folder)
     return read_bytes / STEPS + (1 + drafts) * config.vocab_size * config.hidden_size * torch.bfloat16.itemsize

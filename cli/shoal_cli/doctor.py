@@ -101,12 +101,9 @@ def _examine(facts: HostFacts, settings: EngineSettings, routing: RouterSettings
 def _check_model(settings: EngineSettings) -> tuple[Finding, str]:
     """Whether it fits, and its checkpoint's dtype. The imports are here because they need the shard's packages."""
     from shoal_cli.plan import make_plan
-    from shoal_shard.checkpoint.config import read_config
-    from shoal_shard.checkpoint.locate import locate
     from shoal_shard.memory.explain import describe_pool, describe_remedies
 
-    config = read_config(locate(settings.model.model_path, weights=False, revision=settings.model.revision))
-    plan, remedies = make_plan(settings, config)
+    config, plan, remedies = make_plan(settings)
     if plan.fits:
         return Finding("Memory", "ok", " ".join([*plan.notes, describe_pool(plan)])), config.dtype
     return Finding("Memory", "error", str(plan.refusal), "\n          ".join(describe_remedies(remedies))), config.dtype

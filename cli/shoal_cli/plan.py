@@ -10,7 +10,8 @@ from rich.text import Text
 
 from shoal_cli import serve_settings
 from shoal_cli.terminal import printable, warn
-from shoal_shard.checkpoint.config import ModelConfig, read_config
+from shoal_shard.checkpoint.auto_config import resolver_process
+from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.locate import locate
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
@@ -43,8 +44,7 @@ _MARKS = {
 
 def run(settings: EngineSettings, output: Output, *_: object) -> int:
     try:
-        config = read_config(locate(settings.model.model_path, weights=False, revision=settings.model.revision))
-        plan, remedies = make_plan(settings, config)
+        plan, remedies = make_plan(settings)[1:]
     except LaunchError as error:
         warn(f"shoal plan: {error}")
         if output.json:
@@ -57,21 +57,25 @@ def run(settings: EngineSettings, output: Output, *_: object) -> int:
     return 0 if plan.fits else 1
 
 
-def make_plan(settings: EngineSettings, config: ModelConfig) -> tuple[MemoryPlan, list[Remedy]]:
+def make_plan(settings: EngineSettings) -> tuple[ModelConfig, MemoryPlan, list[Remedy]]:
+    folder = locate(settings.model.model_path, weights=False, revision=settings.model.revision)
     free, traits = estimate_free_memory(settings.topology, settings.limits.free_memory)
-    with uncollected():
+    with uncollected(), resolver_process() as resolve:
         # --help and a mistake need not wait for torch.
         from shoal_shard.engine.backend import backend_for
         from shoal_shard.engine.tuning_table import UNTUNED
         from shoal_shard.memory.planner import Planner
         from shoal_shard.models.draft import find_draft
+        from shoal_shard.models.registry import read_config
         from shoal_shard.rank.kernel_choice import foresee_tuning, with_options
 
+        config = read_config(folder, resolve)
+        draft = find_draft(settings, config, resolve)
         tuning = foresee_tuning(settings, config) if traits.triton else UNTUNED
         settings = with_options(settings, tuning)
-        planner = Planner(config, find_draft(settings, config), backend_for(traits.type), tuning)
+        planner = Planner(config, draft, backend_for(traits.type), tuning)
         plan = planner.plan(settings, free)
-        return plan, planner.remedies(settings, plan)
+        return config, plan, planner.remedies(settings, plan)
 
 
 def _as_json(plan: MemoryPlan, remedies: list[Remedy]) -> dict[str, object]:

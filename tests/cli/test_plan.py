@@ -43,7 +43,7 @@ def test_device_cpu_plans_in_float32_with_a_modest_pool(plan, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--context-length 32768 --free-memory 23.7g", {"--context-length", "--max-running-requests", "--tp"}),
+        ("--context-length 32768 --free-memory 23.6g", {"--context-length", "--max-running-requests", "--tp"}),
         ("--free-memory 2300MiB --tp 8", {"--nnodes"}),
         ("--free-memory 17.5g --context-length 2048", {"--chunked-prefill-size", "--mem-fraction-static"}),
         ("--free-memory 80g --context-length 2048 --max-total-tokens 1000", {"--max-total-tokens"}),

@@ -124,6 +124,13 @@ def test_a_node_stopped_during_start_up_ends_the_other(switches):
         assert nodes[0].errors == ["Node 1 was stopped during start-up."]
 
 
+def test_a_node_refuses_a_bad_config_without_waiting_for_the_others(tmp_path):
+    model = write_config(tmp_path, STAND_IN_MODEL, num_key_value_heads=0)
+    with ShardCommand(model, "--tp", 2, *node_flags(0, f"127.0.0.1:{free_port()}")) as node:
+        assert node.exit_status() == 1
+        assert re.search(r"config\.json: `num_key_value_heads` is 0", *node.errors)
+
+
 def test_nodes_that_differ_both_say_how(switches, tmp_path):
     models = STAND_IN_MODEL, write_config(tmp_path / "other", STAND_IN_MODEL, num_hidden_layers=3)
     with two_nodes(models, [(), ("--page-size", 32)], env=switches.env) as nodes:

@@ -9,13 +9,12 @@ import torch
 
 from shoal_kernels.interface import AttentionBatch
 from shoal_kernels.plain import PlainKernels
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.capacity import Capacity
 from shoal_shard.device.cache import allocate
 from shoal_shard.layers.loader import load_weights
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.step import Step
-from shoal_shard.models.registry import build_model
+from shoal_shard.models.registry import build_model, read_config
 from shoal_shard.parallel.group import Group, Layout
 
 PAGE_SIZE = 16

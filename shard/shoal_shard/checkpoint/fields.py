@@ -3,10 +3,11 @@
 import json
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from shoal_shard.checkpoint.files import read_json
 from shoal_shard.errors import LaunchError
 
 
@@ -17,6 +18,13 @@ class Fields:
     path: Path
     values: Mapping[str, Any]
     prefix: str = ""
+
+    @classmethod
+    def of(cls, path: Path) -> "Fields":
+        return cls(path, read_json(path))
+
+    def overridden(self, **values: object) -> "Fields":
+        return replace(self, values={**self.values, **values})
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None

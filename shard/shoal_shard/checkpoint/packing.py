@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from shoal_shard.checkpoint import files
 from shoal_shard.checkpoint.fields import Fields
@@ -61,7 +60,7 @@ class Packing:
         return self.form
 
 
-def read_packing(folder: Path, config: Fields) -> Packing | None:
+def read_packing(config: Fields) -> Packing | None:
     for key in ("compression_config", "quantization"):
         if config.values.get(key):
             raise config.wrong(key, "Shoal reads only gptq, awq and fp8, from `quantization_config`")
@@ -74,7 +73,7 @@ def read_packing(folder: Path, config: Fields) -> Packing | None:
     if section.flag("lm_head"):
         raise section.wrong("lm_head", "Shoal does not read a quantized head")
     exempt = "|".join(map(re.escape, section.names(section.spelling("modules_to_not_convert", "ignored_layers"))))
-    stored = [name.rpartition(".") for name in files.tensor_names(folder)]
+    stored = [name.rpartition(".") for name in files.tensor_names(config.path.parent)]
     return Packing(
         form,
         re.compile(rf"(^|\.)({exempt})($|\.)") if exempt else None,

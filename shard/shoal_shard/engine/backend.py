@@ -136,9 +136,11 @@ class CudaBackend(Backend):
     def _require_flashinfer(self, settings: EngineSettings, config: ModelConfig) -> None:
         """Refuses a model that FlashInfer cannot serve on every rank. A draft that it cannot is left to Triton."""
         cache_dtype = self.dtype(settings, config) if settings.precision.kv_cache_dtype == "auto" else "float8_e4m3fn"
-        for heads, kv_heads in split_heads(config.heads, config.kv_heads, settings.topology.shard_ranks):
-            shape = AttentionShape(heads.size, kv_heads.size, config.head_dim, config.attention_scale, None)
-            if found := "latent attention" if config.latent else unsupported_reason(shape, getattr(torch, cache_dtype)):
+        ranks = settings.topology.shard_ranks
+        for heads, kv_heads in split_heads(config.num_attention_heads, config.num_key_value_heads, ranks):
+            shape = AttentionShape(heads.size, kv_heads.size, config.head_dim, 1.0, None)
+            found = unsupported_reason(shape, getattr(torch, cache_dtype))
+            if found := "latent attention" if config.latent_attention else found:
                 raise LaunchError(
                     f"--attention-backend flashinfer cannot serve {found}. Leave the flag out, or give it `triton`."
                 )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shoal_kernels.linear.plain import dequantize
 from shoal_kernels.matrix import Matrix
 from shoal_shard.checkpoint.packing import Form, Fp8Form, Int4Form
-from shoal_shard.config.split import Share
+from shoal_shard.config.split import Share, spread
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.slices import Slice, Stored
 from shoal_shard.layers.weights.base import Cut, Source, Weight, blank_bias
@@ -23,6 +23,14 @@ class Projection:
 
     name: str
     outputs: Share
+
+
+def locate_projections(block: str, names: Sequence[str], shares: Sequence[Share]) -> Iterator[Projection]:
+    """Those that are given the same name, such as `qkv_proj`, lie one after another in that layer's outputs."""
+    for index, (name, share) in enumerate(zip(names, shares, strict=True)):
+        totals = [each.total if other == name else 0 for other, each in zip(names, shares, strict=True)]
+        first = sum(totals[:index])
+        yield Projection(f"{block}.{name}", Share(first + share.start, first + share.stop, sum(totals)))
 
 
 class Linear(Stored):
@@ -47,8 +55,9 @@ class Linear(Stored):
         self.inputs = inputs
         self.width = sum(projection.outputs.size for projection in projections)
         forms = [parts.form_of(projection.name, usually_packed=usually_packed) for projection in projections]
-        # With act-order, each projection groups the inputs in its own way.
-        fused = len(set(forms)) == 1 and not (isinstance(forms[0], Int4Form) and forms[0].act_order)
+        # With act-order, each of the checkpoint's layers groups the inputs in its own way.
+        act_order = isinstance(forms[0], Int4Form) and forms[0].act_order
+        fused = len({each.name for each in projections} if act_order else set(forms)) == 1
         runs = [projections] if fused else [[projection] for projection in projections]
         self.runs = tuple(_fuse(parts, form, inputs, run, dummy_gain) for form, run in zip(forms, runs, strict=False))
         self.registered = nn.ModuleList(weight for weight, _ in self.runs)
@@ -84,6 +93,20 @@ class Linear(Stored):
     def finish(self) -> None:
         for weight, _ in self.runs:
             weight.finish()
+
+
+class RowParallelLinear(Linear):
+    """A whole layer, which is plain even in a quantized checkpoint. The ranks of a shard split its inputs."""
+
+    def __init__(self, parts: Parts, name: str, inputs: int, outputs: int) -> None:
+        group = parts.layout.shard
+        own = spread(inputs, group.size, parts.split_unit)[group.rank]
+        super().__init__(parts, own, [Projection(name, Share.whole(outputs))], bias=False, usually_packed=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        own = x[:, self.inputs.start : self.inputs.stop].contiguous()
+        partial = super().forward(own) if self.inputs.size else x.new_zeros(len(x), self.width)
+        return self.parts.layout.shard.all_reduce(partial)
 
 
 class Unpacked(Stored):

@@ -3,34 +3,44 @@
 import torch
 from torch import Tensor
 
+from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.split import Share, spread
-from shoal_shard.layers.linear import Linear, Projection
+from shoal_shard.layers.linear import Linear, locate_projections
 from shoal_shard.layers.module import Module
-from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
-from shoal_shard.layers.stream import Stream
+from shoal_shard.layers.step import Step
+from shoal_shard.layers.stream import Normed
 
 
 class GatedMLP(Module):
-    """Returns this rank's partial sum, which the decoder reduces. A narrow one leaves the last ranks nothing."""
+    """`names` are those of the gate, up and down projections. A narrow one leaves the last ranks nothing."""
 
-    def __init__(self, parts: Parts, name: str, hidden_size: int, width: int, *, bias: bool) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        config: ModelConfig,
+        name: str,
+        names: tuple[str, str, str],
+        *,
+        bias: bool = False,
+        width: int | None = None,
+    ) -> None:
         super().__init__()
-        self.kernels = parts.kernels
-        pod = parts.layout.pod
-        hidden = Share.whole(hidden_size)
-        self.inner = inner = spread(width, pod.size, parts.split_unit)[pod.rank]
-        fused = [Projection(f"{name}.gate_proj", inner), Projection(f"{name}.up_proj", inner)]
-        self.gate_up = Linear(parts, hidden, fused, bias=bias)
-        self.down = Linear(parts, inner, [Projection(f"{name}.down_proj", hidden)], bias=bias)
+        self.kernels, self.layout = parts.kernels, parts.layout
+        pod, hidden = parts.layout.pod, Share.whole(config.hidden_size)
+        self.inner = inner = spread(width or config.intermediate_size, pod.size, parts.split_unit)[pod.rank]
+        gate, up, down = locate_projections(name, names, (inner, inner, hidden))
+        self.gate_up = Linear(parts, hidden, [gate, up], bias=bias)
+        self.down = Linear(parts, inner, [down], bias=bias)
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, normed: Normed, step: Step) -> Tensor:
+        if len(step.counts) == 1 and self.inner.size:  # No other shard reads the tokens, so the norm may be fused.
+            partial = self.down.forward(normed.projected(self.gate_up, gated=True))
+        else:
+            partial = self.partial_sum(self.layout.gather(normed.tensor(), step.counts))
+        return self.layout.scatter(partial, step.counts)
+
+    def partial_sum(self, hidden: Tensor) -> Tensor:
         if self.inner.size == 0:
             return torch.zeros_like(hidden)
         return self.down.forward(self.kernels.swiglu(self.gate_up.forward(hidden)))
-
-    def from_stream(self, stream: Stream, norm: RMSNorm) -> Tensor:
-        """`forward` of the normalized stream, in a form that lets kernels fuse the norm into the first projection."""
-        if self.inner.size == 0:
-            return self.forward(stream.normalized(norm))
-        return self.down.forward(stream.projected(norm, self.gate_up, gated=True))

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from shoal_kernels.interface import Kernels
-from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.checkpoint.config import ModelConfig, MoeConfig
 from shoal_shard.checkpoint.packing import Form, Packing, choose_packing
 from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.group import Layout
@@ -26,18 +26,23 @@ class Parts:
     ep_size: int = 1  # this and the next two are the flags of the same names
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    overhang: int = 0  # the positions past the context that drafts may take
     packing: Packing | None = None  # see `for_checkpoint`
 
     def for_checkpoint(self, config: ModelConfig) -> "Parts":
         """Settles how one checkpoint's matrices are held, and refuses flags that do not suit it."""
-        if self.ep_size > 1 and config.experts is None:
+        if self.ep_size > 1 and not isinstance(config, MoeConfig):
             raise LaunchError(f"--ep-size {self.ep_size} splits experts, but {config.architecture} has none.")
         return replace(self, packing=choose_packing(config.packing, self.quantization))
 
     def for_draft(self, config: ModelConfig) -> "Parts":
         """The flags describe the target. A draft follows them as far as its own checkpoint allows."""
         quantization = "fp8" if self.quantization == "fp8" and not config.packing else None
-        return replace(self, quantization=quantization, ep_size=self.ep_size if config.experts else 1)
+        return replace(self, quantization=quantization, ep_size=self.ep_size if isinstance(config, MoeConfig) else 1)
+
+    @property
+    def row_length(self) -> int:
+        return self.context_length + self.overhang
 
     @property
     def kv_dtype(self) -> torch.dtype:

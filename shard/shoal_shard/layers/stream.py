@@ -1,5 +1,7 @@
 """The residual stream."""
 
+from typing import NamedTuple, Self
+
 from torch import Tensor
 
 from shoal_kernels.interface import PreNorm
@@ -8,33 +10,46 @@ from shoal_shard.layers.norm import RMSNorm
 
 
 class Stream:
-    """The sum of the blocks' outputs, for one forward pass. Each `add` is followed by one read.
+    """The sum of the blocks' outputs, for one forward pass. Each `+=` is followed by one read, through `normed`.
 
     An output joins the sum only at that read, so that the addition, the norm and a projection can be one kernel.
     """
 
     def __init__(self, first: Tensor) -> None:
-        self._newest = first
-        self._total: Tensor | None = None
+        self.tokens, self._newest = len(first), first
+        self.total: Tensor | None = None
 
-    def add(self, output: Tensor) -> None:
+    def __iadd__(self, output: Tensor) -> Self:
         self._newest = output
+        return self
 
-    def normalized(self, norm: RMSNorm) -> Tensor:
-        x, self._total = norm.forward(self._take_newest(), self._total)
-        return x
+    def normed(self, norm: RMSNorm) -> "Normed":
+        return Normed(self, norm)
 
-    def projected(self, norm: RMSNorm, linear: Linear, *, gated: bool = False) -> Tensor:
-        """`linear` of the normalized stream, and then SwiGLU if `gated`."""
-        kernels, matrix = norm.kernels, linear.matrix
-        if matrix is not None and kernels.can_fuse(len(self._newest), matrix):
-            before = PreNorm(self._total, norm.weight, norm.eps)
-            x, self._total = kernels.norm_linear(self._take_newest(), before, matrix, linear.bias, gated)
-            return x
-        x = linear.forward(self.normalized(norm))
-        return kernels.swiglu(x) if gated else x
-
-    def _take_newest(self) -> Tensor:
+    def take_newest(self) -> Tensor:
         newest = self._newest
         del self._newest  # so that it is freed as soon as it has been added
         return newest
+
+
+class Normed(NamedTuple):
+    """A block's input, not yet computed."""
+
+    stream: Stream
+    norm: RMSNorm
+
+    def tensor(self) -> Tensor:
+        stream, norm = self
+        x, stream.total = norm.forward(stream.take_newest(), stream.total)
+        return x
+
+    def projected(self, linear: Linear, *, gated: bool = False) -> Tensor:
+        """`linear` of it, and then SwiGLU if `gated`."""
+        stream, norm = self
+        kernels, matrix = norm.kernels, linear.matrix
+        if matrix is not None and kernels.can_fuse(stream.tokens, matrix):
+            before = PreNorm(stream.total, norm.weight, norm.eps)
+            x, stream.total = kernels.norm_linear(stream.take_newest(), before, matrix, linear.bias, gated)
+            return x
+        x = linear.forward(self.tensor())
+        return kernels.swiglu(x) if gated else x

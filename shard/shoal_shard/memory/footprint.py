@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import torch
 
@@ -20,6 +19,7 @@ from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.meta_engine import MetaEngine
 from shoal_shard.memory.plan import Footprint
 from shoal_shard.models.draft import DraftCheckpoint
+from shoal_shard.models.model import Model
 from shoal_shard.models.registry import build_model
 from shoal_shard.parallel.group import Layout
 from shoal_shard.proof.trials import Samples, proof_bytes
@@ -32,14 +32,12 @@ def meta_parts(
     settings: EngineSettings, config: ModelConfig, layout: Layout, backend: Backend, tuning: Tuning = UNTUNED
 ) -> Parts:
     dtype, kernels = getattr(torch, backend.dtype(settings, config)), backend.kernels(settings, config, tuning)
-    positions = resolve_capacity(
-        settings, settings.limits.context_within(config.max_context), backend.traits
-    ).row_length
+    capacity = resolve_capacity(settings, settings.limits.context_within(config.max_context), backend.traits)
     flags = settings.topology.ep_size, settings.precision.quantization, settings.precision.kv_cache_dtype
-    return Parts(kernels, layout, dtype, torch.device("meta"), positions, *flags)
+    return Parts(kernels, layout, dtype, torch.device("meta"), capacity.context_length, *flags, capacity.overhang)
 
 
-def build_models(config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts) -> list[Any]:
+def build_models(config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts) -> list[Model]:
     """The target, and then any draft."""
     target = build_model(config, parts)
     return [target, draft.build(parts, target)] if draft else [target]
@@ -55,7 +53,7 @@ class RankSizer:
         self._weight_bytes = [model.weight_bytes for model in models]
         self._layers = [len(model.caches) for model in models]
         self._paged = [layer for model in models for layer in paged(model.caches)]
-        self.windows = choose_groups(self._paged, parts.context_length)
+        self.windows = choose_groups(self._paged, parts.row_length)
         self._kv_token_bytes = cache(partial(token_bytes, self._paged))
         sizes = [each.nbytes for model in models for each in model.parameters()]
         segment = traits.allowances.segment_bytes

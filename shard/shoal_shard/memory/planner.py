@@ -48,7 +48,7 @@ def size_ranks(
     config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts, traits: DeviceTraits
 ) -> Callable[[int], RankSizer]:
     """Gives the sizer of any rank in the groups of `parts`. Ranks whose first layers have the same shapes share one."""
-    sample, shard, pod = replace(config, layers=min(config.layers, SAMPLE_LAYERS)), parts.layout.shard, parts.layout.pod
+    sample, shard, pod = config.first_layers(SAMPLE_LAYERS), parts.layout.shard, parts.layout.pod
     by_shapes: dict[Hashable, RankSizer] = {}
 
     @cache

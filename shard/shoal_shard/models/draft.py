@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal_shard.checkpoint.config import ModelConfig, read_config
+from shoal_shard.checkpoint.auto_config import Resolve, resolve_here
+from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.locate import locate
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError
 from shoal_shard.layers.parts import Parts
-from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.models.nextn import NextN, build_nextn
-from shoal_shard.models.registry import build_model
+from shoal_shard.models.model import Model
+from shoal_shard.models.nextn import build_nextn
+from shoal_shard.models.registry import build_model, read_config
 
 
 @dataclass(frozen=True)
@@ -20,26 +21,29 @@ class DraftCheckpoint:
     model_path: str
     folder: Path | None  # None where it is the target's
     config: ModelConfig
+    target_config: ModelConfig
     nextn: bool
 
-    def build(self, parts: Parts, target: CausalLM) -> CausalLM | NextN:
+    def build(self, parts: Parts, target: Model) -> Model:
         """The draft is split over the target's process groups."""
         if self.nextn:
-            return build_nextn(self.config, parts, target)
+            return build_nextn(self.config, parts, target, self.target_config)
         try:
             return build_model(self.config, parts.for_draft(self.config))
         except LaunchError as error:
             raise LaunchError(f"The draft {self.model_path} cannot be used. {error}") from None
 
 
-def find_draft(settings: EngineSettings, config: ModelConfig) -> DraftCheckpoint | None:
+def find_draft(
+    settings: EngineSettings, config: ModelConfig, resolve: Resolve = resolve_here
+) -> DraftCheckpoint | None:
     """None unless the drafts come from a model."""
     nextn = settings.speculation.speculative_algorithm == "NEXTN"
     if (path := settings.speculation.speculative_draft_model_path) is None:
-        return DraftCheckpoint(settings.model.model_path, None, config, nextn) if nextn else None
+        return DraftCheckpoint(settings.model.model_path, None, config, config, nextn) if nextn else None
     try:
         draft_folder = locate(path, weights=False)
-        draft = read_config(draft_folder)
+        draft = read_config(draft_folder, resolve)
     except LaunchError as error:
         raise LaunchError(str(error).replace("--model-path", "--speculative-draft-model-path")) from None
     if draft.vocab_size != config.vocab_size:
@@ -47,4 +51,4 @@ def find_draft(settings: EngineSettings, config: ModelConfig) -> DraftCheckpoint
             f"The draft {path} has a vocabulary of {draft.vocab_size} tokens, and the target one of "
             f"{config.vocab_size}. A draft must use the target's tokens."
         )
-    return DraftCheckpoint(path, draft_folder, draft, nextn)
+    return DraftCheckpoint(path, draft_folder, draft, config, nextn)

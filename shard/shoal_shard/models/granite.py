@@ -1,22 +1,64 @@
-"""GraniteMoe: Mixtral with its experts stored in stacks, and with the multipliers that its config gives."""
+"""GraniteMoe: Mixtral with multipliers on the embedding, the scores of attention, the blocks and the logits."""
 
-from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.layers.moe import ExpertNames
+from dataclasses import dataclass
+from typing import Annotated
+
+from torch import Tensor
+
+from shoal_kernels.interface import Routing
+from shoal_shard.checkpoint.config import Flag, Key, MoeConfig, Number
+from shoal_shard.checkpoint.fields import Fields
+from shoal_shard.layers.attention import Attention
+from shoal_shard.layers.moe import ExpertNames, MixtureOfExperts
 from shoal_shard.layers.parts import Parts
-from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.models.llama import llama_like
+from shoal_shard.layers.rotary import Rotary
+from shoal_shard.layers.step import Step
+from shoal_shard.layers.stream import Stream
+from shoal_shard.models.llama import QKVO, LlamaLayer, LlamaModel
 
-_EXPERTS = ExpertNames(
+EXPERTS = ExpertNames(
     "block_sparse_moe",
     "router.layer",
-    gate="input_linear",
-    up="input_linear",
-    down="output_linear",
+    ("input_linear", "input_linear", "output_linear"),
     fused_block="block_sparse_moe",
     fused_router="router",
 )
 
 
-def granite_moe(config: ModelConfig, parts: Parts) -> CausalLM:
-    bias = config.attention_bias
-    return llama_like(config, parts, qkv_bias=bias, output_bias=bias, experts=_EXPERTS)
+@dataclass(frozen=True, kw_only=True)
+class GraniteMoeConfig(MoeConfig):
+    model_type = "granitemoe"
+    attention_bias: Flag
+    embedding_multiplier: Number
+    attention_multiplier: Annotated[float | None, Key(Fields.number, null=None)]
+    residual_multiplier: Number
+    logits_scaling: Number
+
+
+class GraniteLayer(LlamaLayer):
+    def __init__(self, parts: Parts, config: GraniteMoeConfig, index: int, rotary: Rotary) -> None:
+        name, bias, scale = f"model.layers.{index}", config.attention_bias, config.attention_multiplier
+        attention = Attention(
+            parts, config, f"{name}.self_attn", QKVO, index, rotary, qkv_bias=bias, output_bias=bias, scale=scale
+        )
+        routing = Routing(config.num_experts_per_tok, "softmax", renormalize=True, scale=config.residual_multiplier)
+        experts = MixtureOfExperts(parts, config, name, EXPERTS, config.intermediate_size, routing)
+        super().__init__(parts, config, name, attention, experts)
+        self.residual_multiplier = config.residual_multiplier
+
+    def forward(self, x: Stream, step: Step) -> None:
+        x += self.attention.forward(x.normed(self.attention_norm), step).mul_(self.residual_multiplier)
+        x += self.mlp.forward(x.normed(self.mlp_norm), step)  # The routing has applied the multiplier.
+
+
+class GraniteMoe(LlamaModel):
+    def __init__(self, parts: Parts, config: GraniteMoeConfig) -> None:
+        rotary, indices = Rotary(parts, config), range(config.num_hidden_layers)
+        super().__init__(parts, config, [GraniteLayer(parts, config, index, rotary) for index in indices])
+        self.config = config
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.embedding.embed(token_ids).mul_(self.config.embedding_multiplier)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head.logits(hidden).mul_(1 / self.config.logits_scaling)

@@ -1,13 +1,35 @@
 """Mixtral: Mistral with a mixture of experts in place of each MLP."""
 
-from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.layers.moe import ExpertNames
+from dataclasses import dataclass
+
+from shoal_kernels.interface import Routing
+from shoal_shard.checkpoint.config import IntegerOrNull, MoeConfig
+from shoal_shard.checkpoint.fields import Fields
+from shoal_shard.layers.attention import Attention
+from shoal_shard.layers.moe import ExpertNames, MixtureOfExperts
 from shoal_shard.layers.parts import Parts
-from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.models.llama import llama_like
+from shoal_shard.layers.rotary import Rotary
+from shoal_shard.models.llama import QKVO, LlamaLayer, LlamaModel
 
-_EXPERTS = ExpertNames("block_sparse_moe", gate="experts.{}.w1", up="experts.{}.w3", down="experts.{}.w2")
+EXPERTS = ExpertNames("block_sparse_moe", "gate", ("experts.{}.w1", "experts.{}.w3", "experts.{}.w2"))
 
 
-def mixtral(config: ModelConfig, parts: Parts) -> CausalLM:
-    return llama_like(config, parts, experts=_EXPERTS)
+@dataclass(frozen=True, kw_only=True)
+class MixtralConfig(MoeConfig):
+    model_type = "mixtral"
+    sliding_window: IntegerOrNull
+
+    @classmethod
+    def prepare(cls, file: Fields) -> Fields:
+        return file.overridden(layer_types=None)
+
+
+def build(parts: Parts, config: MixtralConfig) -> LlamaModel:
+    rotary, layers = Rotary(parts, config), []
+    routing = Routing(config.num_experts_per_tok, "softmax", renormalize=True)
+    for index in range(config.num_hidden_layers):
+        name = f"model.layers.{index}"
+        attention = Attention(parts, config, f"{name}.self_attn", QKVO, index, rotary)
+        experts = MixtureOfExperts(parts, config, name, EXPERTS, config.intermediate_size, routing)
+        layers.append(LlamaLayer(parts, config, name, attention, experts))
+    return LlamaModel(parts, config, layers)

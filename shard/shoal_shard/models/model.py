@@ -24,6 +24,10 @@ class Model(Stored, ABC):
         return sum(tensor.nbytes for tensor in chain(self.parameters(), self.buffers()))
 
     @abstractmethod
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """[tokens, hidden_size]. A draft may borrow this and `logits` from its target."""
+
+    @abstractmethod
     def forward(self, step: Step) -> Tensor:
         """The hidden states after the final norm, [tokens, hidden_size]. Writes the step's tokens to the caches."""
 

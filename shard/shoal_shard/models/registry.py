@@ -1,32 +1,39 @@
-"""Which code builds which architecture."""
+"""Which family reads and builds which architecture."""
 
-from shoal_shard.checkpoint.config import NEXTN, ModelConfig
-from shoal_shard.errors import LaunchError
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shoal_shard.checkpoint import files
+from shoal_shard.checkpoint.auto_config import Resolve, resolve_here
+from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.checkpoint.fields import Fields
 from shoal_shard.layers.parts import Parts
-from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.models.deepseek import deepseek
-from shoal_shard.models.granite import granite_moe
-from shoal_shard.models.llama import llama, mistral
-from shoal_shard.models.mixtral import mixtral
-from shoal_shard.models.qwen import qwen2, qwen3
+from shoal_shard.models import deepseek, granite, llama, mistral, mixtral, nextn, qwen2, qwen3
+from shoal_shard.models.model import Model
 
-BUILDERS = {
-    "LlamaForCausalLM": llama,
-    "MistralForCausalLM": mistral,
-    "Qwen2ForCausalLM": qwen2,
-    "Qwen3ForCausalLM": qwen3,
-    "MixtralForCausalLM": mixtral,
-    "Qwen3MoeForCausalLM": qwen3,
-    "GraniteMoeForCausalLM": granite_moe,
-    "DeepseekV2ForCausalLM": deepseek,
-    "DeepseekV3ForCausalLM": deepseek,
+FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Parts, Any], Model]]] = {
+    "LlamaForCausalLM": (llama.LlamaConfig, llama.build),
+    "MistralForCausalLM": (mistral.MistralConfig, mistral.build),
+    "Qwen2ForCausalLM": (qwen2.Qwen2Config, qwen2.build),
+    "Qwen3ForCausalLM": (qwen3.Qwen3Config, qwen3.build),
+    "MixtralForCausalLM": (mixtral.MixtralConfig, mixtral.build),
+    "Qwen3MoeForCausalLM": (qwen3.Qwen3MoeConfig, qwen3.build),
+    "GraniteMoeForCausalLM": (granite.GraniteMoeConfig, granite.GraniteMoe),
+    "DeepseekV2ForCausalLM": (deepseek.DeepseekV2Config, deepseek.DeepseekV2),
+    "DeepseekV3ForCausalLM": (deepseek.DeepseekV3Config, deepseek.DeepseekV3),
+    nextn.NEXTN: (deepseek.DeepseekV3Config, nextn.refuse_as_target),
 }
 
 
-def build_model(config: ModelConfig, parts: Parts) -> CausalLM:
+def read_config(folder: Path, resolve: Resolve = resolve_here) -> ModelConfig:
+    file = Fields.of(folder / files.CONFIG)
+    architecture = file.choices("architectures", FAMILIES)[0]
+    config_class, _ = FAMILIES[architecture]
+    return config_class.read(architecture, file, resolve)
+
+
+def build_model(config: ModelConfig, parts: Parts) -> Model:
     """This rank's share of the model, with uninitialized weights. On the meta device it takes no memory."""
-    if config.architecture == NEXTN:
-        raise LaunchError(
-            f"{NEXTN} is a draft layer and not a whole model. Give --model-path the model that it is from."
-        )
-    return BUILDERS[config.architecture](config, parts.for_checkpoint(config))
+    _, build = FAMILIES[config.architecture]
+    return build(parts.for_checkpoint(config), config)

@@ -102,7 +102,7 @@ class Proof:
 
     def _conditions(self, models: Models, capacity: Capacity) -> dict[str, object]:
         parts, layout = self._parts, self._parts.layout
-        graphs = [[len(model.decoder.layers) for model in models], layout.shard.size, layout.pod.size]
+        graphs = [[len(model.layers) for model in models], layout.shard.size, layout.pod.size]
         return {
             **self._fingerprint,
             "kernels": parts.kernels.identity(),

@@ -4,23 +4,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from torch import nn
+
 from shoal_kernels.matrix import Matrix
 from shoal_kernels.proof import attention, layers, sampling
 from shoal_kernels.proof.layers import matrix_name
 from shoal_kernels.proof.trial import COMPARING_BYTES, Trial
 from shoal_shard.config.capacity import Capacity
 from shoal_shard.layers.attention import Attention
-from shoal_shard.layers.decoder import DecoderLayer
 from shoal_shard.layers.latent_attention import LatentAttention
-from shoal_shard.layers.linear import Linear
+from shoal_shard.layers.linear import Linear, RowParallelLinear
 from shoal_shard.layers.mlp import GatedMLP
 from shoal_shard.layers.moe import MixtureOfExperts
+from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.slices import Stored
-from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.models.nextn import NextN
+from shoal_shard.layers.vocabulary import TokenMatrix
+from shoal_shard.models.model import Model
 
-Models = Sequence[CausalLM | NextN]
+Models = Sequence[Model]
 # A "normed" product follows a norm, and a "gated" one stands between a norm and SwiGLU.
 Role = Literal["alone", "normed", "gated", "head"]
 
@@ -42,19 +44,22 @@ class Samples:
 
     def __init__(self, models: Models) -> None:
         self.models = models
-        decoder_layers = [layer for model in models for layer in model.decoder.layers]
-        sites = [site for layer in decoder_layers for site in _sites_of(layer)]
-        for model in models:
-            if isinstance(model, NextN):
-                sites += _sites(model.merge)
-            else:
-                sites.append(Site(model.head, model.head.weight, False, "head"))
+        blocks = [block for model in models for block in model.modules()]
+        mixtures = [each for each in blocks if isinstance(each, MixtureOfExperts)]
+        shared = {each.shared for each in mixtures}
+        sites = [site for block in blocks for site in _sites_of(block, follows_norm=block not in shared)]
         self.sites = [*{(matrix_name(each.matrix), each.biased, each.role): each for each in sites}.values()]
-        mixtures = [
-            each.mlp for each in decoder_layers if isinstance(each.mlp, MixtureOfExperts) and each.mlp.inner.size
+        held = [each for each in mixtures if each.inner.size]
+        self.mixtures = [*{(matrix_name(each.experts.gate), each.routing): each for each in held}.values()]
+        attentions = [each for each in blocks if isinstance(each, Attention | LatentAttention)]
+        self.attentions = [*{each.shape: each for each in attentions}.values()]
+        # The norms inside attention are RoPE's kernel's to apply, but for that of a latent query.
+        self.norms = [each for model in models for each in model.children() if isinstance(each, RMSNorm)]
+        self.norms += [
+            each.query_norm for each in self.attentions if isinstance(each, LatentAttention) and each.query_norm
         ]
-        self.mixtures = [*{(matrix_name(each.experts.gate), each.routing): each for each in mixtures}.values()]
-        self.attentions = [*{each.attention.shape: each.attention for each in decoder_layers}.values()]
+        self.mlp_widths = [*dict.fromkeys(each.inner.size for each in blocks if isinstance(each, GatedMLP))]
+        self.vocab_size = next(each.own.total for each in blocks if isinstance(each, TokenMatrix))
 
     @property
     def weighted(self) -> list[Stored]:
@@ -78,18 +83,14 @@ def proof_bytes(samples: Samples, parts: Parts, capacity: Capacity) -> int:
 
 
 def _token_trials(samples: Samples, parts: Parts, capacity: Capacity) -> Iterator[Trial]:
-    norms = [model.decoder.norm for model in samples.models]
-    norms += [each.query_norm for each in samples.attentions if isinstance(each, LatentAttention) and each.query_norm]
-    for norm in norms:
+    for norm in samples.norms:
         yield from layers.norm_trials(len(norm.weight), norm.eps, parts.dtype)
-    for layer in (layer for model in samples.models for layer in model.decoder.layers):
-        if (mlp := _dense_mlp(layer)) and mlp.inner.size:
-            yield layers.swiglu_trial(mlp.inner.size, parts.dtype)
-    target, drafts = samples.models[0], capacity.drafts
-    assert isinstance(target, CausalLM)
-    yield sampling.sampling_trial(target.head.own.total, drafts=bool(drafts), keep_scores=False)
+    for width in filter(None, samples.mlp_widths):
+        yield layers.swiglu_trial(width, parts.dtype)
+    drafts = capacity.drafts
+    yield sampling.sampling_trial(samples.vocab_size, drafts=bool(drafts), keep_scores=False)
     if drafts and samples.models[1:] and drafts.topk > 1:
-        yield sampling.sampling_trial(target.head.own.total, drafts=True, keep_scores=True)
+        yield sampling.sampling_trial(samples.vocab_size, drafts=True, keep_scores=True)
     if drafts and not samples.models[1:]:
         yield sampling.ngram_trial(min(capacity.context_length, 5000), drafts.topk)
 
@@ -121,18 +122,18 @@ def _matrix_trials(samples: Samples, parts: Parts, capacity: Capacity) -> Iterat
             yield layers.experts_trial(tokens, mixture.experts, mixture.routing, dtype)
 
 
-def _dense_mlp(layer: DecoderLayer) -> GatedMLP | None:
-    return layer.mlp if isinstance(layer.mlp, GatedMLP) else layer.mlp.shared
-
-
-def _sites_of(layer: DecoderLayer) -> Iterator[Site]:
-    block = layer.attention
-    for linear in [block.qkv] if isinstance(block, Attention) else filter(None, [block.down, block.query_up]):
-        yield from _sites(linear, "normed")
-    yield from _sites(block.output)
-    if mlp := _dense_mlp(layer):
-        yield from _sites(mlp.gate_up, "gated" if mlp is layer.mlp else "alone")
-        yield from _sites(mlp.down)
+def _sites_of(block: nn.Module, *, follows_norm: bool) -> Iterator[Site]:
+    if isinstance(block, Attention | LatentAttention):
+        for linear in [block.qkv] if isinstance(block, Attention) else filter(None, [block.down, block.query_up]):
+            yield from _sites(linear, "normed")
+        yield from _sites(block.output)
+    elif isinstance(block, GatedMLP):
+        yield from _sites(block.gate_up, "gated" if follows_norm else "alone")
+        yield from _sites(block.down)
+    elif isinstance(block, RowParallelLinear):
+        yield from _sites(block)
+    elif isinstance(block, TokenMatrix):
+        yield Site(block, block.weight, False, "head")
 
 
 def _sites(linear: Linear, role: Role = "alone") -> list[Site]:

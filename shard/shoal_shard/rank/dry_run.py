@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.engine.backend import backend_for
+from shoal_shard.models.registry import read_config
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.parallel.world import World
 from shoal_shard.preflight.findings import enforce

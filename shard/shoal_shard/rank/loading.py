@@ -11,8 +11,7 @@ from typing import TypeVar
 from shoal_shard.checkpoint.locate import holds_weights, locate
 from shoal_shard.host.background import in_thread
 from shoal_shard.layers.loader import load_dummy, load_weights
-from shoal_shard.models.causal_lm import CausalLM
-from shoal_shard.models.nextn import NextN
+from shoal_shard.models.model import Model
 from shoal_shard.rank.reporter import Reporter
 
 _LOOK_EVERY_S = 0.5
@@ -41,7 +40,7 @@ def await_with_progress(work: Future[_T], folder: Path, reporter: Reporter) -> _
     return work.result()
 
 
-def fill_weights(models: Sequence[CausalLM | NextN], folders: Sequence[Path], reporter: Reporter) -> None:
+def fill_weights(models: Sequence[Model], folders: Sequence[Path], reporter: Reporter) -> None:
     """From each model's folder, or at random without any. Progress runs once through all of them."""
     sizes = [model.weight_bytes for model in models]
 

@@ -12,7 +12,7 @@ import torch
 
 from shoal.v1.common_pb2 import ModelInfo
 from shoal.v1.launch_pb2 import RankEvent
-from shoal_shard.checkpoint.config import ModelConfig, read_config
+from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.end_tokens import end_token_ids
 from shoal_shard.checkpoint.locate import text_files
 from shoal_shard.config.settings import EngineSettings
@@ -32,12 +32,13 @@ from shoal_shard.memory.plan import MemoryPlan
 from shoal_shard.memory.ranks import agree_on_plan
 from shoal_shard.models.draft import DraftCheckpoint, find_draft
 from shoal_shard.models.model import Model
-from shoal_shard.models.registry import build_model
+from shoal_shard.models.registry import build_model, read_config
 from shoal_shard.parallel.world import World, choose_device
 from shoal_shard.preflight.findings import enforce
 from shoal_shard.preflight.rank import check_device, join_and_check
 from shoal_shard.proof.proof import Proof
 from shoal_shard.rank.compiling import LateCompilations, compile_early, use_kernel_cache
+from shoal_shard.rank.config_check import checked_config
 from shoal_shard.rank.flashinfer_builds import flashinfer_folder
 from shoal_shard.rank.kernel_choice import agree_on_tuning, with_options
 from shoal_shard.rank.loading import await_with_progress, fetch_weights, fill_weights
@@ -69,7 +70,8 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
 
     reporter.enter("checking")
     folder = Path(launch.folder)
-    enforce(check_device(settings.kernels, device, backend.dtype(settings, read_config(folder))))
+    config = checked_config(settings, folder)
+    enforce(check_device(settings.kernels, device, backend.dtype(settings, config)))
     world, findings = join_and_check(settings.topology, rank, device, launch)
     enforce(findings, show_all=rank == settings.topology.local_ranks[0])
     with torch.inference_mode():
@@ -116,7 +118,7 @@ class Engine:
         reporter.enter("planning")
         config = read_config(folder)
         if dry_run and dry_run.most_layers:
-            config = replace(config, layers=min(config.layers, dry_run.most_layers))
+            config = config.first_layers(dry_run.most_layers)
         draft = find_draft(flags, config)
         self._tuning = dry_run.tuning if dry_run else agree_on_tuning(flags, config, draft, world)
         self._settings = with_options(flags, self._tuning)
@@ -150,7 +152,7 @@ class Engine:
         """Refuses a launch that does not fit, before a weight is fetched."""
         meta = meta_parts(self._settings, config, self._world.layout, self._backend, self._tuning)
         memory = agree_on_plan(self._settings, config, draft, meta, self._world, self._tuning)
-        parts = replace(meta, device=self._world.device, context_length=memory.capacity.row_length)
+        parts = replace(meta, device=self._world.device, context_length=memory.capacity.context_length)
         return _Planned(config, draft, parts, memory)
 
     def _download(self, planned: _Planned) -> tuple[list[Path], _Planned]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from shoal._child import Child
 from shoal.logs import LogSettings
 from shoal.security import ClusterSecurity
 from shoal.v1.common_pb2 import (
@@ -19,11 +20,8 @@ from shoal.v1.common_pb2 import (
     ShardState,
 )
 from shoal.v1.launch_pb2 import NodeMessage, RankCommand, RankEvent, RankLaunch, RankReport, Welcome
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.checkpoint.locate import locate, text_files
-from shoal_shard.checkpoint.packing import choose_packing
 from shoal_shard.config.settings import EngineSettings
-from shoal_shard.config.split import split_heads
 from shoal_shard.errors import LaunchError, explain
 from shoal_shard.host.background import in_thread
 from shoal_shard.host.network import interface_of, internal_host, listen
@@ -264,9 +262,11 @@ class Launch:
 
 
 def _find_model(settings: EngineSettings) -> tuple[Path, dict[str, bytes]]:
-    """The model's folder and text files. Refuses what it can without waiting for torch."""
+    """The model's folder and text files."""
     folder = locate(settings.model.model_path, weights=False, revision=settings.model.revision)
-    config = read_config(folder)
-    split_heads(config.heads, config.kv_heads, settings.topology.shard_ranks)
-    choose_packing(config.packing, settings.precision.quantization)
+    # The ranks check its config, but they hear of it only once the nodes have met, which may take minutes.
+    if settings.topology.nnodes > 1:
+        with contextlib.closing(Child("shoal_shard.rank.config_check", settings, folder)) as child:
+            if refusal := child.receive():
+                raise refusal
     return folder, text_files(folder)

@@ -47,7 +47,7 @@ class Tuner:
         self._keep(self._earlier_tuning())
 
     def tune_tiles(self, token_counts: Sequence[int], deadline: Deadline) -> None:
-        model = build_model(replace(self._config, layers=min(self._config.layers, SAMPLE_LAYERS)), self._parts)
+        model = build_model(self._config.first_layers(SAMPLE_LAYERS), self._parts)
         samples, forced = Samples([model]), self._settings.forced("fused-projections")
         for layer in samples.weighted:
             load_dummy(layer)

@@ -3,8 +3,9 @@ import json
 import pytest
 import transformers
 
-from shoal_shard.checkpoint.config import read_config
+from shoal_shard.checkpoint.auto_config import resolver_process
 from shoal_shard.errors import LaunchError
+from shoal_shard.models.registry import read_config
 from tests.support.checkpoints import ABSENT, CONFIGS, write_config
 from tests.support.quantized import fp8
 
@@ -22,6 +23,38 @@ def test_a_published_config():
 def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     (tmp_path / "config.json").write_text((LLAMA / "config.json").read_text(), encoding=encoding, newline="\r\n")
     assert read_config(tmp_path) == read_config(LLAMA)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": ABSENT},
+        {"model_type": "my_llama", "auto_map": {"AutoConfig": "elsewhere/model--absent.Config"}},
+        {"use_cache": None, "initializer_range": 2, "pad_token_id": [1, 2], "attention_dropout": "0"},
+        {"hidden_size": 4096.0, "rms_norm_eps": 1e-5, "mlp_bias": None},
+    ],
+    ids=str,
+)
+def test_what_transformers_would_refuse_but_changes_no_arithmetic_reads_the_same(tmp_path, changes):
+    assert read_config(write_config(tmp_path, LLAMA, **changes)) == read_config(LLAMA)
+
+
+def test_the_heads_need_not_divide_the_hidden_size(tmp_path):
+    config = read_config(write_config(tmp_path, LLAMA, hidden_size=4100, head_dim=64))
+    assert (config.hidden_size, config.head_dim) == (4100, 64)
+
+
+def test_no_size_or_token_is_taken_from_another_model(tmp_path):
+    config = read_config(write_config(tmp_path, LLAMA, num_key_value_heads=ABSENT, eos_token_id=ABSENT, **MISTRAL))
+    assert (config.num_key_value_heads, config.eos_token_ids) == (32, ())
+
+
+def test_a_child_process_resolves_and_refuses_as_this_one_does(tmp_path):
+    with resolver_process() as resolve:
+        for folder in CONFIGS.iterdir():
+            assert read_config(folder, resolve) == read_config(folder)
+        with pytest.raises(LaunchError, match=r"config\.json: .*RoPE .*33"):
+            read_config(write_config(tmp_path, LLAMA, hidden_size=32 * 33, head_dim=ABSENT), resolve)
 
 
 @pytest.mark.parametrize(
@@ -49,8 +82,8 @@ def test_the_default_context_allows_for_rope_scaling(tmp_path, base, changes, co
 def test_scaling_added_to_a_newly_saved_config_keeps_its_theta(tmp_path):
     saved = {"rope_type": "default", "rope_theta": 777}
     write_config(tmp_path, QWEN, rope_theta=ABSENT, rope_parameters=saved, rope_scaling={"type": "yarn", "factor": 2})
-    rope = read_config(tmp_path).rope
-    assert (rope.theta, rope.scaling.factor) == (777, 2)
+    rope = read_config(tmp_path).rope_parameters
+    assert (rope["rope_theta"], rope["factor"]) == (777, 2)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.checkpoint.end_tokens import end_token_ids
+from shoal_shard.models.registry import read_config
 from tests.support.checkpoints import write_config
 from tests.support.engine import LocalShard, request
 from tests.support.models import EOS_ID

@@ -3,9 +3,9 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.rotary import Rotary
+from shoal_shard.models.registry import read_config
 from shoal_shard.parallel.group import Layout
 from tests.support.checkpoints import CONFIGS, write_config
 
@@ -29,11 +29,12 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768
 def test_the_table_of_a_full_size_model_matches_transformers(tmp_path, changes):
     write_config(tmp_path, CONFIGS / "llama-3.1-8b", **changes)
     parts = Parts(None, Layout(), torch.bfloat16, torch.device("cpu"), context_length=9000)
-    table = Rotary(parts, read_config(tmp_path).rope, 128).cos_sin
+    table = Rotary(parts, read_config(tmp_path)).cos_sin
     cos, sin = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))(torch.zeros(1), torch.arange(9000)[None])
     torch.testing.assert_close(table, torch.cat([cos[0, :, :64], sin[0, :, :64]], dim=1), atol=1e-4, rtol=0)
 
 
 def test_the_attn_factor_of_r1s_qwen_distillation_cancels_the_default_magnitude(tmp_path):
     write_config(tmp_path, CONFIGS / "qwen3-8b", rope_scaling=YARN | {"attn_factor": 0.8782488562869419})
-    assert read_config(tmp_path).rope.scaling.magnitude == pytest.approx(1, abs=1e-12)
+    parts = Parts(None, Layout(), torch.bfloat16, torch.device("cpu"), context_length=1)
+    assert Rotary(parts, read_config(tmp_path)).cos_sin[0, :64].tolist() == [1] * 64  # the cosines of position 0

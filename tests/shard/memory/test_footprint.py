@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.capacity import resolve_capacity
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.config.sizes import FreeMemory
@@ -14,6 +13,7 @@ from shoal_shard.config.traits import CPU
 from shoal_shard.engine.backend import backend_for
 from shoal_shard.memory.footprint import RankSizer, meta_parts
 from shoal_shard.memory.planner import Planner, size_ranks
+from shoal_shard.models.registry import read_config
 from tests.support.card import is_simulated
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engine import LocalShard, random_prompt, request

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 from shoal_kernels.meta import MetaKernels
 from shoal_kernels.plain import PlainKernels
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.capacity import Capacity
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.config.sizes import FreeMemory
@@ -23,7 +22,7 @@ from shoal_shard.memory import meta_engine
 from shoal_shard.memory.planner import Planner
 from shoal_shard.memory.tracker import META, MemoryTracker
 from shoal_shard.models.draft import find_draft
-from shoal_shard.models.registry import build_model
+from shoal_shard.models.registry import build_model, read_config
 from shoal_shard.parallel.group import Group, Layout
 from tests.support.checkpoints import ABSENT, CONFIGS, write_config
 from tests.support.forward import TOKENS, build, empty_kv, make_step, plan_step, step_tensors

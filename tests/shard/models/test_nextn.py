@@ -4,10 +4,10 @@ from itertools import pairwise
 import pytest
 import torch
 
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.errors import LaunchError
 from shoal_shard.layers.cache import attention_shapes
 from shoal_shard.models.nextn import build_nextn
+from shoal_shard.models.registry import read_config
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engine import random_prompt
 from tests.support.forward import (
@@ -35,7 +35,7 @@ def draft_logits(main, folder, layout):
     """Two chunks and a decode step."""
     target = load(main, layout)
     hidden = target(make_step(TOKENS[:-1], 0, empty_kv(target)))
-    draft = fill(build_nextn(read_config(folder), make_parts(layout), target), folder)
+    draft = fill(build_nextn(read_config(folder), make_parts(layout), target, read_config(main)), folder)
     kv, edges = empty_kv(draft), pairwise([0, 19, len(hidden) - 1, len(hidden)])
     steps = [replace(make_step(TOKENS[a + 1 : b + 1], a, kv), previous_hidden=hidden[a:b]) for a, b in edges]
     return torch.cat([draft.logits(draft(step)) for step in steps])
@@ -73,7 +73,7 @@ def test_the_published_layer_counts_only_its_own_weights(name):
     parts = make_parts(dtype=torch.bfloat16, device="meta")
     config = read_config(CONFIGS / "deepseek-r1")
     target = build(CONFIGS / "deepseek-r1", dtype=torch.bfloat16, device="meta")
-    draft = build_nextn(replace(read_config(CONFIGS / name), packing=None), parts, target)
+    draft = build_nextn(replace(read_config(CONFIGS / name), packing=None), parts, target, config)
     hidden = config.hidden_size
     attention = hidden * (1536 + 576) + 1536 * 128 * 192 + 512 * 128 * 256 + 128 * 128 * hidden
     parameters = attention + 257 * 3 * hidden * 2048 + 256 * hidden + 2 * hidden * hidden
@@ -92,10 +92,10 @@ def test_a_layer_that_cannot_draft_for_the_target_is_refused(folders, tmp_path):
         (CONFIGS / "deepseek-r1-nextn", r"\(129280, 7168\), but the target has \(503, 96\)"),
     ]:
         with pytest.raises(LaunchError, match=message):
-            build_nextn(read_config(folder), make_parts(device="meta"), target)
+            build_nextn(read_config(folder), make_parts(device="meta"), target, read_config(folders[0]))
 
 
 def test_a_checkpoint_that_was_saved_without_its_layer_says_so(small_model):
     folder = small_model("deepseek_v3")
     with pytest.raises(LaunchError, match=r"model\.layers\.3\.enorm\.weight is missing"):
-        fill(build_nextn(read_config(folder), make_parts(), build(folder)), folder)
+        fill(build_nextn(read_config(folder), make_parts(), build(folder), read_config(folder)), folder)

@@ -195,7 +195,12 @@ def test_a_wrong_quantized_tensor_is_named(quantized, tmp_path, case, kind, tens
 def test_a_flag_that_contradicts_the_checkpoint_is_refused(name, suited):
     for flag in ("gptq", "gptq_marlin", "awq", "awq_marlin", "fp8"):
         if flag in suited:
-            assert build(CONFIGS / name, device="meta", quantization=flag).decoder.parts.packing.form.method in flag
+            assert (
+                build(CONFIGS / name, device="meta", quantization=flag)
+                .layers[0]
+                .attention.output.parts.packing.form.method
+                in flag
+            )
         else:
             with pytest.raises(LaunchError, match=f"--quantization {flag} contradicts"):
                 build(CONFIGS / name, device="meta", quantization=flag)

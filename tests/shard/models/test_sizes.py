@@ -4,9 +4,10 @@ import sys
 import pytest
 import torch
 
-from shoal_shard.checkpoint.config import ARCHITECTURES, NEXTN
 from shoal_shard.errors import LaunchError
-from shoal_shard.models.registry import BUILDERS
+from shoal_shard.models.nextn import NEXTN
+from shoal_shard.models.registry import FAMILIES, read_config
+from tests.support import models
 from tests.support.checkpoints import ABSENT, CONFIGS, write_config
 from tests.support.forward import build, kv_token_bytes, rank_layout
 
@@ -62,8 +63,10 @@ def test_experts_that_cannot_be_divided_are_refused(name, ep_size, message):
         build(CONFIGS / name, rank_layout(0, 16), device="meta", ep_size=ep_size)
 
 
-def test_every_architecture_that_is_read_can_be_built():
-    assert BUILDERS.keys() == ARCHITECTURES.keys() - {NEXTN}
+def test_every_architecture_that_is_read_can_be_built(small_model):
+    folders = [small_model(family) for family in models.FAMILIES]
+    assert {read_config(folder).architecture for folder in folders} == FAMILIES.keys() - {NEXTN}
+    assert all(build(folder, device="meta").caches for folder in folders)
 
 
 def test_more_ranks_than_heads_are_refused():
@@ -74,14 +77,15 @@ def test_more_ranks_than_heads_are_refused():
 def test_building_imports_neither_transformers_nor_the_compiler():
     script = f"""
 import sys, pathlib, torch
-from shoal_shard.checkpoint import config
+from shoal_shard.checkpoint.auto_config import resolver_process
 from shoal_shard.layers import loader
 from shoal_shard.checkpoint import locate
 from shoal_shard.layers.parts import Parts
-from shoal_shard.models.registry import build_model
+from shoal_shard.models.registry import build_model, read_config
 from shoal_shard.parallel.group import Layout
 parts = Parts(None, Layout(), torch.bfloat16, torch.device("meta"), 4096)
-build_model(config.read_config(pathlib.Path({str(CONFIGS / "deepseek-r1")!r})), parts).weight_bytes
+with resolver_process() as resolve:
+    build_model(read_config(pathlib.Path({str(CONFIGS / "deepseek-r1")!r}), resolve), parts).weight_bytes
 print(sorted({{"transformers", "torch._dynamo", "huggingface_hub"}} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

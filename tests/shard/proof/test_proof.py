@@ -10,14 +10,13 @@ from safetensors.torch import load_file, save_file
 from shoal_cli.main import main
 from shoal_kernels.cpu.kernels import CpuKernels
 from shoal_kernels.matrix import Fp8Matrix, Int4Matrix
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.capacity import resolve_capacity
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.config.traits import CUDA
 from shoal_shard.engine import graphs
 from shoal_shard.engine.backend import backend_for
 from shoal_shard.memory.footprint import RankSizer, meta_parts
-from shoal_shard.models.registry import build_model
+from shoal_shard.models.registry import build_model, read_config
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.parallel.world import World
 from shoal_shard.proof import cache
@@ -191,7 +190,7 @@ def test_doctor_gives_a_row_for_each_operation(toy, wrong_swiglu, capsys):
 )
 def test_the_trials_of_large_models_fit_in_the_room_of_a_step(model, flags):
     settings, config = EngineSettings(model, context_length=8192, **flags), read_config(CONFIGS / model)
-    config = replace(config, layers=4)
+    config = replace(config, num_hidden_layers=4)
     layout = Layout(Group(0, settings.topology.shard_ranks), Group(0, settings.topology.tp))
     parts = meta_parts(settings, config, layout, backend_for("cuda"))
     capacity = resolve_capacity(settings, 8192, CUDA)

@@ -6,10 +6,10 @@ import torch
 
 from shoal_kernels.attention.choice import Case
 from shoal_kernels.linear.tiles import Product, Tile
-from shoal_shard.checkpoint.config import read_config
 from shoal_shard.config.settings import OPTIONS, EngineSettings, KernelChoice
 from shoal_shard.engine.tuning_table import UNTUNED, Tuning, TuningTable, UnusableTable, subject_of
 from shoal_shard.errors import LaunchError
+from shoal_shard.models.registry import read_config
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.parallel.world import World
 from shoal_shard.rank import flashinfer_builds, kernel_choice

@@ -1,0 +1,59 @@
+"""Qwen3: Llama that normalizes each query and key head before rotating it. Qwen3-MoE has experts for some MLPs."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from shoal_kernels.interface import Routing
+from shoal_shard.checkpoint.config import Flag, Integer, IntegerOrNull, Key, MoeConfig, Size
+from shoal_shard.checkpoint.fields import Fields
+from shoal_shard.layers.attention import Attention
+from shoal_shard.layers.mlp import GatedMLP
+from shoal_shard.layers.moe import ExpertNames, MixtureOfExperts
+from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.rotary import Rotary
+from shoal_shard.models.llama import GATE_UP_DOWN, QKVO, LlamaLayer, LlamaModel
+from shoal_shard.models.qwen2 import Qwen2Config
+
+QK_NORM = "q_norm", "k_norm"
+EXPERTS = ExpertNames("mlp", "gate", ("experts.{}.gate_proj", "experts.{}.up_proj", "experts.{}.down_proj"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3Config(Qwen2Config):
+    model_type = "qwen3"
+    attention_bias: Flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3MoeConfig(MoeConfig):
+    model_type = "qwen3_moe"
+    attention_bias: Flag
+    use_sliding_window: Flag
+    sliding_window: IntegerOrNull
+    num_experts: Annotated[int, Key(required=True, spellings=("num_experts", "num_local_experts"))]
+    moe_intermediate_size: Size
+    norm_topk_prob: Flag
+    decoder_sparse_step: Integer
+    mlp_only_layers: Annotated[list[int], Key(Fields.integers)]
+
+    @classmethod
+    def prepare(cls, file: Fields) -> Fields:
+        return Qwen2Config.prepare(file).overridden(layer_types=None)
+
+
+def build(parts: Parts, config: Qwen3Config | Qwen3MoeConfig) -> LlamaModel:
+    rotary, layers, bias = Rotary(parts, config), [], config.attention_bias
+    for index in range(config.num_hidden_layers):
+        name = f"model.layers.{index}"
+        attention = Attention(
+            parts, config, f"{name}.self_attn", QKVO, index, rotary, qkv_bias=bias, output_bias=bias, qk_norm=QK_NORM
+        )
+        layers.append(LlamaLayer(parts, config, name, attention, _mlp(parts, config, name, index)))
+    return LlamaModel(parts, config, layers)
+
+
+def _mlp(parts: Parts, config: Qwen3Config | Qwen3MoeConfig, name: str, index: int) -> GatedMLP | MixtureOfExperts:
+    if isinstance(config, Qwen3Config) or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        return GatedMLP(parts, config, f"{name}.mlp", GATE_UP_DOWN)
+    routing = Routing(config.num_experts_per_tok, "softmax", renormalize=config.norm_topk_prob)
+    return MixtureOfExperts(parts, config, name, EXPERTS, config.moe_intermediate_size, routing)
