@@ -42,9 +42,8 @@ lint: $(DEV)
 stubs: $(DEV)
 	$(BIN)/python scripts/stubs.py
 
-# The whole table, for the GPU if there is one. On the CPU the peer is llama.cpp.
+# The whole table, for the GPU if there is one. On the CPU the peer is llama.cpp, which the first run compiles.
 bench: $(BENCH)
-	$(if $(GPU_EXTRA),,@PACKAGE='llama.cpp=*=cpu*' scripts/tool.sh llama-server https://github.com/ggml-org/llama.cpp/releases)
 	$(ACTIVATE) python -m benchmarks $(ARGS)
 
 # This ends within MINUTES, and the next call goes on from there.

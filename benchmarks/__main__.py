@@ -14,8 +14,7 @@ import time
 import tomllib
 from pathlib import Path
 
-from benchmarks.parts import ALL_PARTS, CPU_CHECKPOINT, CPU_PARTS, GPU_PARTS, HOST_SCRIPTS, WORKLOADS
-from benchmarks.run import Options, Run
+from benchmarks.parts import ALL_PARTS, CPU_CHECKPOINT, CPU_PARTS, GPU_PARTS, HOST_SCRIPTS, WORKLOADS, Options
 from benchmarks.table import markdown
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -53,9 +52,10 @@ def parse_arguments() -> tuple[Options, list[str], float]:
 
 
 def use_checkout() -> None:
-    """Makes every child process import Shoal from here."""
+    """Makes this process and its children import Shoal from here."""
     wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     folders = [str((ROOT / package).parent) for package in wheel["packages"]]
+    sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
     os.environ["PYTHONUNBUFFERED"] = "1"
     os.chdir(ROOT)
@@ -79,6 +79,8 @@ def main() -> int:
     started_s = time.monotonic()
     options, parts, minutes = parse_arguments()
     use_checkout()
+    from benchmarks.run import Run  # It imports Shoal.
+
     # `timeout` sends SIGTERM; exiting by exception stops the server on the way out.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     options.out.mkdir(parents=True, exist_ok=True)
@@ -86,7 +88,7 @@ def main() -> int:
         if options.rehearse:
             use_simulated_card(Path(scratch), parts)
         run = Run(options, Path(scratch))
-        if run.on_gpu and not any(each.startswith("smollm2") for each in parts):
+        if run.on_gpu:
             os.environ["HF_HUB_OFFLINE"] = "1"
         whole_table = options.device == "auto" and not options.rehearse
         parts = parts or ([*GPU_PARTS, *HOST_SCRIPTS * whole_table] if run.on_gpu else list(CPU_PARTS))

@@ -52,7 +52,7 @@ def ask(address: str) -> tuple[str, list[int], str]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, weights = find_model(Path(scratch))
-        with serving(["--model-path", str(folder), *FLAGS], Path(scratch, "serve.log")) as (address, launch_s):
+        with serving(["--model-path", str(folder), *FLAGS], Path(scratch, "serve.log")) as (address, _, launch_s):
             asker, tokens, text = ask(address)
             with Client(address) as client:
                 load = client.status().shards[0].load

@@ -1,23 +1,26 @@
-"""Prints, as JSON, a device's name and the two rates that set every floor: copying, and multiplying matrices.
+"""Prints, as JSON, a device's name and the rates that set every floor: moving bytes, and multiplying matrices.
 
 Its argument is `cuda`, `cpu` or `auto`.
 """
 
 import json
-import platform
-import re
 import statistics
 import sys
 import timeit
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
 import torch
 
+from shoal_kernels.cpu import processor
 from tests.support.card import sized
 
 # The dtype, the bytes that are copied, which are far beyond any cache, and the side of the matrices.
 CASES = {"cuda": ("bfloat16", *sized((2**31, 8192), (2**20, 128))), "cpu": ("float32", 2**29, 2048)}
+INSTRUCTION_SETS = (
+    *("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"),
+    *("asimd", "asimddp", "i8mm", "bf16", "sve"),
+)
 
 
 def median_s(work: Callable[[], object], on_gpu: bool) -> float:
@@ -28,9 +31,27 @@ def median_s(work: Callable[[], object], on_gpu: bool) -> float:
     return float(do_bench(work, return_mode="median")) / 1e3
 
 
-def processor() -> str:
-    named = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
+def cpu_peaks(source: torch.Tensor, square: torch.Tensor) -> dict[str, object]:
+    """Each rate is that of the fastest run, since it stands for a limit."""
+
+    def fastest_s(work: Callable[[], object]) -> float:
+        return min(timeit.repeat(work, number=1, repeat=9))
+
+    side = len(square)
+    floats = [square, square.bfloat16()] if processor.multiplies_bfloat16() else [square]
+    # oneDNN's product on packed weights. `torch._int_mm` is a plain loop where there is no AVX-512.
+    levels = torch.randint(64, square.shape, dtype=torch.int8)
+    weights = torch.ops.onednn.qlinear_prepack(levels, square.shape), torch.ones(side), torch.zeros(side).long()
+    operands = levels.byte(), 1.0, 0, *weights, None, 1.0, 0, torch.float32, "none", [], ""
+    float_s = min(fastest_s(partial(torch.mm, each, each)) for each in floats)
+    int8_s = fastest_s(partial(torch.ops.onednn.qlinear_pointwise, *operands))
+    sets = " ".join(each for each in INSTRUCTION_SETS if each in processor.features())
+    return {
+        "device": f"{processor.name()} ({sets}), {torch.get_num_threads()} threads",
+        "threads": torch.get_num_threads(),
+        "read_bytes_per_s": source.nbytes / fastest_s(partial(torch.mv, source.view(-1, side), square[0])),
+        "peak_ops_per_s": {"float": 2 * side**3 / float_s, "int8": 2 * side**3 / int8_s},
+    }
 
 
 def measure(case: str) -> dict[str, object]:
@@ -40,7 +61,7 @@ def measure(case: str) -> dict[str, object]:
     source = torch.randn(copy_bytes // square.itemsize, **like)
     target = torch.empty_like(source)
     return {
-        "device": torch.cuda.get_device_name() if on_gpu else processor(),
+        **({"device": torch.cuda.get_device_name()} if on_gpu else cpu_peaks(source, square)),
         "on_gpu": on_gpu,
         "cuda": torch.version.cuda,
         "dtype": dtype,

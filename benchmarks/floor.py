@@ -21,9 +21,28 @@ class Mlps(NamedTuple):
     chosen_share: float = 0  # of the experts, for one token
 
 
+class Work(NamedTuple):
+    prefill_flops: float
+    decode_flops: float
+    decode_bytes: float
+
+
 def floor_s(
     config: Mapping[str, Any], lengths: Sequence[Sequence[int]], matmul_flops_per_s: float, copy_bytes_per_s: float
 ) -> float:
+    work = _work(config, lengths)
+    return work.prefill_flops / matmul_flops_per_s + work.decode_bytes / copy_bytes_per_s
+
+
+def limit_s(
+    config: Mapping[str, Any], lengths: Sequence[Sequence[int]], flops_per_s: float, bytes_per_s: float
+) -> float:
+    """The floor on a CPU, where a few streams are enough for decode to be bound by arithmetic."""
+    work = _work(config, lengths)
+    return work.prefill_flops / flops_per_s + max(work.decode_flops / flops_per_s, work.decode_bytes / bytes_per_s)
+
+
+def _work(config: Mapping[str, Any], lengths: Sequence[Sequence[int]]) -> Work:
     """For a model's config.json, and requests of (prompt tokens, output tokens) that all arrive at once."""
     layers, attention, mlps = config["num_hidden_layers"], _attention(config), _mlps(config)
     common_weights = layers * attention.weights + mlps.dense_weights
@@ -36,11 +55,13 @@ def floor_s(
     # of the experts, those that any of its tokens chooses, if they choose evenly and independently.
     batches = [sum(output > step for _, output in lengths) for step in range(1, max(output for _, output in lengths))]
     packed = sum(common_weights + mlps.expert_weights * (1 - (1 - mlps.chosen_share) ** batch) for batch in batches)
-    unpacked = len(batches) * (config["hidden_size"] * config["vocab_size"] + mlps.router_weights)
+    head_weights = config["hidden_size"] * config["vocab_size"]
+    unpacked = len(batches) * (head_weights + mlps.router_weights)
     kv_tokens_read = sum(prompt + step for prompt, output in lengths for step in range(1, output))
     values = unpacked + kv_tokens_read * layers * attention.cached_values
     decode_bytes = packed * _bytes_per_weight(config) + values * _bytes_per_value(config)
-    return float(prefill_flops / matmul_flops_per_s + decode_bytes / copy_bytes_per_s)
+    decode_flops = 2 * (sum(batches) * (token_weights + head_weights) + kv_tokens_read * layers * attention.pair_width)
+    return Work(prefill_flops, decode_flops, decode_bytes)
 
 
 def _attention(config: Mapping[str, Any]) -> Attention:
@@ -77,6 +98,8 @@ def _bytes_per_weight(config: Mapping[str, Any]) -> float:
             return _bytes_per_value(config)
         case {"quant_method": "fp8"}:
             return 1 + 4 / 128**2
+        case {"quant_method": "int8"}:
+            return 1
         case {"bits": 4, "group_size": int(group_size)}:  # A group has a float16 scale and a 4-bit zero.
             return 0.5 + (2.5 / group_size if group_size > 0 else 0)
         case other:

@@ -1,6 +1,7 @@
 """What a run can measure, in which order, and at what sizes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 WORKLOADS = ("single", "batch32", "mixed", "prefill")
 CPU_MODEL, CPU_CHECKPOINT = "smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,9 +34,35 @@ GPU_PARTS = (
     *("tune", *(f"{model}+tuned" for model in TUNED), "curve", "nextn", "matmul", "attention", "flashinfer"),
     "compile",
 )
-CPU_PARTS = (CPU_MODEL, "curve", "startup", *HOST_SCRIPTS)
-_SERVED = (f"{model}+{variant}".rstrip("+") for model in (CPU_MODEL, *GPU_MODELS) for variant in VARIANTS)
-ALL_PARTS = (*TESTS, *SCRIPTS, "doctor", "tune", "ceilings", "curve", *_SERVED)
+
+# On the CPU a part MODEL+VARIANT is a row, in which Shoal is paired with llama.cpp.
+PAIRED_MODELS = {
+    CPU_MODEL: CPU_CHECKPOINT,
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "granite-3.1-1b": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+PEER_FILE_TYPES = {"": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+# Requests that are sent at once, and the tokens in each one's prompt and output.
+PAIRED_LOADS = {"1 stream": (1, 32, 64), "16 streams": (16, 32, 32), "prefill": (1, 1024, 1)}
+CPU_PARTS = (
+    *(f"{model}+{variant}".rstrip("+") for model in (CPU_MODEL, "smollm2-360m") for variant in PEER_FILE_TYPES),
+    "granite-3.1-1b",
+)
+
+_SERVED = (f"{model}+{variant}".rstrip("+") for model in GPU_MODELS for variant in VARIANTS)
+ALL_PARTS = (*TESTS, *SCRIPTS, "doctor", "tune", "ceilings", "curve", *_SERVED, *CPU_PARTS)
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str
+    rehearse: bool
+    afresh: bool
+    workloads: tuple[str, ...]
+    repeats: int
+    launches: int
+    out: Path
+    serve_flags: tuple[str, ...]
 
 
 @dataclass(frozen=True)

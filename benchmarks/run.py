@@ -8,19 +8,20 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from benchmarks import llama_cpp
+from benchmarks import llama_cpp, paired
 from benchmarks.clock import OutOfTime, within
 from benchmarks.floor import floor_s
 from benchmarks.parts import (
     CPU_CHECKPOINT,
     CPU_MODEL,
+    CPU_PARTS,
     CPU_SIZES,
     DOCTORED,
     GPU_SIZES,
@@ -31,24 +32,13 @@ from benchmarks.parts import (
     TESTS,
     TUNED,
     VARIANTS,
+    Options,
 )
 from benchmarks.servers import PartFailed, bench, run_script, serving
 from benchmarks.table import UNFINISHED, Point, Report, markdown, tables_in
 from tests.support.checkpoints import CONFIGS, write_config, write_toy_config
 
 _CODE = "protos", "router", "shard", "kernels", "cli"
-
-
-@dataclass(frozen=True)
-class Options:
-    device: str
-    rehearse: bool
-    afresh: bool
-    workloads: tuple[str, ...]
-    repeats: int
-    launches: int
-    out: Path
-    serve_flags: tuple[str, ...]
 
 
 class Run:
@@ -62,7 +52,7 @@ class Run:
         ceilings = json.loads(measured.stdout.splitlines()[-1])
         self.on_gpu = ceilings.pop("on_gpu")
         self._sizes = REHEARSAL_SIZES if options.rehearse else GPU_SIZES if self.on_gpu else CPU_SIZES
-        flags = ["--device", "cuda" if self.on_gpu else "cpu", "--dtype", ceilings["dtype"], *options.serve_flags]
+        flags = ["--device", "cuda" if self.on_gpu else "cpu", *options.serve_flags]
         flags += REHEARSAL_FLAGS * options.rehearse
         versions = _versions(ceilings.pop("cuda"))
         setup = _digest(ceilings["device"], versions | {"commit": ""}, flags, options.workloads, options.repeats)
@@ -131,6 +121,8 @@ class Run:
             self._scripts(name, *map(self._tune, TUNED))
         elif name == "curve":
             self._curve()
+        elif name in CPU_PARTS:
+            self._pair(name)
         elif name != "ceilings":
             self._workloads(name)
 
@@ -170,7 +162,7 @@ class Run:
         log = self._new_log(self._label(name))
         launches = 1 if variant or launches_s else options.launches
         for launch in range(1, launches + 1):
-            with serving([*flags, *more_flags], log) as (address, launch_s):
+            with serving([*flags, *more_flags], log) as (address, _, launch_s):
                 print(f"SERVING after {launch_s:.1f} s", flush=True)
                 launches_s.append(launch_s)
                 self._save()
@@ -182,26 +174,25 @@ class Run:
                     report.add(label, variant, result, tokens / floor_s(config, result.pop("lengths"), *rates))
                     self._save()
 
+    def _pair(self, name: str) -> None:
+        options, report = self._options, self.report
+        if self.on_gpu:
+            raise PartFailed("llama.cpp is the peer on the CPU; add --device cpu")
+        report.pairs.pop(name, None)
+        report.versions["llama.cpp"] = llama_cpp.build()
+        report.pairs[name] = paired.compare(name, report.ceilings, options.repeats, report.serve_flags, self._new_log)
+
     def _curve(self) -> None:
-        """On the CPU, llama.cpp takes turns with Shoal at each load, so that a drifting machine affects both alike."""
         sizes = self._sizes
-        label, folder, flags = self._checkpoint(sizes.main_model)
+        label, _, flags = self._checkpoint(sizes.main_model)
         lengths = {"input_tokens": sizes.curve_prompt_tokens, "output_tokens": sizes.curve_output_tokens}
         self.report.curve_title = f"{label}: {lengths['input_tokens']} tokens in, {lengths['output_tokens']} out"
         self.report.curve = []
-        with ExitStack() as stack:
-            targets = {}
-            if sizes is CPU_SIZES:
-                self.report.versions["llama.cpp"] = llama_cpp.version()
-                peer = llama_cpp.serving(folder, max(sizes.curve_streams), 256, self._new_log("llama.cpp"))
-                targets["llama.cpp"] = stack.enter_context(peer)
-            address, _ = stack.enter_context(serving(flags, self._new_log("curve")))
-            targets = {"Shoal": f"--server={address}"} | targets
+        with serving(flags, self._new_log("curve")) as server:
             for streams in sizes.curve_streams:
-                for server, target in targets.items():
-                    load = {"request_rate": "inf", "num_requests": streams, "repeats": self._options.repeats}
-                    self.report.curve.append(_point(server, streams, bench(target, **load, **lengths)))
-                    self._save()
+                load = {"request_rate": "inf", "num_requests": streams, "repeats": self._options.repeats}
+                self.report.curve.append(_point(streams, bench(f"--server={server.address}", **load, **lengths)))
+                self._save()
         if find_spec("matplotlib"):
             from benchmarks.plot import draw
 
@@ -214,7 +205,7 @@ class Run:
 
     def _checkpoint(self, model: str, tuned: bool = False) -> tuple[str, Path, list[str]]:
         """Its name in the table, its folder, and the flags that serve it."""
-        flags = self.report.serve_flags
+        flags = ["--dtype", self.report.ceilings["dtype"], *self.report.serve_flags]
         if self.on_gpu and "--tuning-table" not in flags:  # A table that this machine happens to have plays no part.
             table = self._options.out / f"{model}.tuning.json"
             flags = [*flags, *(["--tuning-table", str(table)] if tuned else ["--disable-tuning-table"])]
@@ -238,9 +229,9 @@ class Run:
         (self._options.out / "results.md").write_text(markdown(self.report))
 
 
-def _point(server: str, streams: int, result: dict[str, Any]) -> Point:
+def _point(streams: int, result: dict[str, Any]) -> Point:
     medians = result["ttft_ms"]["p50"], result["inter_token_ms"]["p50"]
-    return Point(server, streams, result["tokens_per_s"], *medians, [run["tokens_per_s"] for run in result["runs"]])
+    return Point(streams, result["tokens_per_s"], *medians, [run["tokens_per_s"] for run in result["runs"]])
 
 
 def _digest(*options: object) -> str:

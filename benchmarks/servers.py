@@ -12,7 +12,7 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tests.support.servers import free_port
 
@@ -22,6 +22,12 @@ LAUNCH_TIMEOUT_S = 900
 
 class PartFailed(Exception):
     """One part of a run went wrong; the others still run."""
+
+
+class Served(NamedTuple):
+    address: str  # for gRPC
+    url: str
+    launch_s: float
 
 
 @contextmanager
@@ -49,12 +55,11 @@ def running(name: str, command: Sequence[str], http_port: int, log: Path) -> Ite
 
 
 @contextmanager
-def serving(flags: Sequence[str], log: Path) -> Iterator[tuple[str, float]]:
-    """Yields the gRPC address of a new `shoal serve`, and the seconds that it took to start."""
+def serving(flags: Sequence[str], log: Path) -> Iterator[Served]:
     http_port, grpc_port = free_port(), free_port()
     command = [*SHOAL, "serve", *flags, "--port", str(http_port), "--grpc-port", str(grpc_port)]
     with running("shoal serve", command, http_port, log) as launch_s:
-        yield f"127.0.0.1:{grpc_port}", launch_s
+        yield Served(f"127.0.0.1:{grpc_port}", f"http://127.0.0.1:{http_port}", launch_s)
 
 
 def run_script(command: Sequence[str], without: str = "") -> tuple[int, list[str]]:

@@ -26,7 +26,7 @@ def measure(flags: Sequence[str]) -> Phases:
     """The phases of one launch, which add up to the whole of it."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "serve.log")
-        with serving([*flags, "--log-level", "info", "--log-format", "json"], log) as (address, total_s):
+        with serving([*flags, "--log-level", "info", "--log-format", "json"], log) as (address, _, total_s):
             ready_s = time.time()
             logged = next((line for line in log.read_text().splitlines() if "Phase: serving" in line), None)
             router_s = ready_s - datetime.fromisoformat(json.loads(logged)["time"]).timestamp() if logged else 0

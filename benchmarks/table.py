@@ -4,8 +4,10 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from statistics import median
 from typing import Any
 
+from benchmarks.parts import PAIRED_LOADS, PEER_FILE_TYPES
 from benchmarks.targets import FP8_SPEED_UP, LLAMA_CPP_RATIOS, PEER_SOURCE, PUBLISHED, target_tokens_per_s
 
 Table = list[list[str]]  # the header, then the rows
@@ -28,14 +30,29 @@ class Row:
 
 @dataclass(frozen=True)
 class Point:
-    """One server under one number of streams."""
-
-    server: str
     streams: int
     tokens_per_s: float
     ttft_ms: float  # the median, as is the next
     inter_token_ms: float
     runs_tokens_per_s: list[float]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Tokens/s under one load: of each server's runs, and at the machine's limit."""
+
+    shoal: list[float]
+    peer: list[float]
+    limit: float
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Shoal and llama.cpp, with one model in one format."""
+
+    cells: list[Cell]
+    perplexities: dict[str, float]  # Shoal's, by --dtype
+    greedy_texts: list[str]  # Shoal's, then the peer's
 
 
 @dataclass
@@ -52,6 +69,7 @@ class Report:
     parts_s: dict[str, float] = field(default_factory=dict)
     launches_s: dict[str, list[float]] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
+    pairs: dict[str, Pair] = field(default_factory=dict)
     curve_title: str = ""
     curve: list[Point] = field(default_factory=list)
     tables: dict[str, list[Table]] = field(default_factory=dict)  # those that each script printed
@@ -60,6 +78,8 @@ class Report:
     def from_json(cls, text: str) -> "Report":
         report = cls(**(saved := json.loads(text)))
         report.rows, report.curve = [Row(**each) for each in saved["rows"]], [Point(**each) for each in saved["curve"]]
+        for name, pair in saved["pairs"].items():
+            report.pairs[name] = Pair(**pair | {"cells": [Cell(**each) for each in pair["cells"]]})
         return report
 
     def unfinished(self, parts: Sequence[str]) -> list[str]:
@@ -119,8 +139,19 @@ def markdown(report: Report) -> str:
         notes += [f"Lengths and request counts are scaled by {report.scale:g}."] * (report.scale != 1)
         notes += [f"The peer is {report.peer_source}."] * any(row.peer_tokens_per_s for row in report.rows)
         blocks += ["## Workloads", _drawn([header, *map(_row_cells, report.rows)]), "\n".join(notes)]
+    if report.pairs:
+        header = ["Model", "Weights", *map(str.capitalize, PAIRED_LOADS), "Perplexity", "In float32", "Same text"]
+        rows = [_pair_cells(*each) for each in report.pairs.items()]
+        peaks = " or ".join(f"{rate / 1e9:,.0f} GOP/s in {kind}" for kind, rate in ceilings["peak_ops_per_s"].items())
+        note = (
+            "A cell has Shoal's tokens/s, llama.cpp's, their ratio against its bar, and Shoal's share of the limit.\n"
+            f"The limits come from reading {ceilings['read_bytes_per_s'] / 1e9:.1f} GB/s, and from {peaks}."
+        )
+        blocks += ["## Against llama.cpp", _drawn([header, *rows]), note]
     if report.curve:
-        blocks += [f"## {report.curve_title}", _drawn(_curve_table(report.curve))]
+        header = ["Streams", "Tokens/s", "TTFT ms", "Inter-token ms"]
+        rows = [[str(at.streams), *map(_rate, (at.tokens_per_s, at.ttft_ms, at.inter_token_ms))] for at in report.curve]
+        blocks += [f"## {report.curve_title}", _drawn([header, *rows])]
     for name, tables in report.tables.items():
         blocks += [f"## {name}", *map(_drawn, tables)]
     return "\n\n".join(blocks) + "\n"
@@ -133,17 +164,19 @@ def _row_cells(row: Row) -> list[str]:
     return [name, row.workload, *ours, *_verdict(row.tokens_per_s, row.target_tokens_per_s), *peers]
 
 
-def _curve_table(curve: Sequence[Point]) -> Table:
-    table = [["Server", "Streams", "Tokens/s", "TTFT ms", "Inter-token ms", "Times llama.cpp", "Target", "Met"]]
-    peers = {point.streams: point.tokens_per_s for point in curve if point.server != "Shoal"}
-    for point in sorted(curve, key=lambda point: point.server != "Shoal"):
-        compared = ["-"] * 3
-        if point.server == "Shoal" and point.streams in peers:
-            ratio = point.tokens_per_s / peers[point.streams]
-            compared = [f"{ratio:.2f}", *_verdict(ratio, LLAMA_CPP_RATIOS.get(point.streams))]
-        measured = map(_rate, (point.tokens_per_s, point.ttft_ms, point.inter_token_ms))
-        table.append([point.server, str(point.streams), *measured, *compared])
-    return table
+def _pair_cells(name: str, pair: Pair) -> list[str]:
+    model, _, variant = name.partition("+")
+    weights = f"{variant or 'bfloat16'} / {PEER_FILE_TYPES[variant]}"
+    compared = [_compared(*each) for each in zip(pair.cells, LLAMA_CPP_RATIOS[model], strict=True)]
+    served, exact = pair.perplexities["bfloat16"], pair.perplexities.get("float32")
+    perplexities = [f"{served:.2f} ({served / exact - 1:+.2%})", f"{exact:.2f}"] if exact else [f"{served:.2f}", "-"]
+    return [model, weights, *compared, *perplexities, "yes" if len(set(pair.greedy_texts)) == 1 else "no"]
+
+
+def _compared(cell: Cell, bar: float | None) -> str:
+    shoal, peer = median(cell.shoal), median(cell.peer)
+    verdict = "" if bar is None else f", {'meets' if shoal / peer >= bar else 'MISSES'} {bar:g}"
+    return f"{_rate(shoal)} / {_rate(peer)} = {shoal / peer:.2f}{verdict}; {shoal / cell.limit:.0%}"
 
 
 def _verdict(measured: float, target: float | None) -> list[str]:

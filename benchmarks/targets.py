@@ -34,7 +34,8 @@ SHARES_OF_FLOOR = {
     ("deepseek-v2-lite", "batch32"): 0.65,
 }
 FP8_SPEED_UP = 1.5  # of Qwen3-8B's `single`, over bfloat16
-LLAMA_CPP_RATIOS = {1: 0.8, 16: 1.2}  # by streams
+# Times llama.cpp's rate, at one stream, at sixteen and in prefill.
+LLAMA_CPP_RATIOS = {"smollm2-135m": (1.1, 1.5, 1.5), "smollm2-360m": (1.1, 1.5, 1.5), "granite-3.1-1b": (1, 1, None)}
 
 
 def target_tokens_per_s(model: str, workload: str, floor_tokens_per_s: float, device: str) -> float | None:

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Puts a program that tests or benchmarks drive in .tools/bin, unless it is there or on PATH already.
-# Usage: [PACKAGE=conda-forge-spec] tool.sh NAME RELEASES_URL [GO_PACKAGE]
+# Puts a program that tests drive in .tools/bin, unless it is there or on PATH already.
+# Usage: tool.sh NAME RELEASES_URL [GO_PACKAGE]
 set -euo pipefail
-name=$1 releases=$2 go_package=${3:-} package=${PACKAGE:-$1}
+name=$1 releases=$2 go_package=${3:-}
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 
 if command -v "$name" >/dev/null || [[ -x $tools/bin/$name ]]; then
@@ -12,7 +12,7 @@ mkdir -p "$tools/bin"
 
 for conda in micromamba mamba conda; do
     if command -v $conda >/dev/null &&
-        $conda create --yes --quiet --prefix "$tools/$name" --override-channels --channel conda-forge "$package"; then
+        $conda create --yes --quiet --prefix "$tools/$name" --override-channels --channel conda-forge "$name"; then
         ln -sf "../$name/bin/$name" "$tools/bin/$name"
         exit 0
     fi
@@ -23,7 +23,7 @@ fi
 
 cat >&2 <<END
 $name is not on PATH, and none of micromamba, mamba and conda${go_package:+, nor go,} could install it.
-Get it with \`brew install ${package%%=*}\`, or put a release from $releases
+Get it with \`brew install $name\`, or put a release from $releases
 in $tools/bin.
 END
 if [[ ${CI:-} == true ]]; then

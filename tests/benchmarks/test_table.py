@@ -1,15 +1,17 @@
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-from benchmarks.floor import floor_s
-from benchmarks.table import Point, Report, markdown, tables_in
+from benchmarks.floor import floor_s, limit_s
+from benchmarks.table import Cell, Pair, Report, markdown, tables_in
 from benchmarks.targets import PUBLISHED
 from shoal_cli.bench.workloads import fixed
 
 CONFIGS = Path(__file__).parents[1] / "data" / "configs"
 H200 = {"matmul_flops_per_s": 731e12, "copy_bytes_per_s": 4.28e12}
+SMOLLM2, SMOLLM2_PARAMETERS = json.loads((CONFIGS / "smollm2-135m/config.json").read_text()), 134_515_008
 
 
 @pytest.mark.parametrize(("model", "name"), PUBLISHED)
@@ -44,9 +46,13 @@ def test_one_request_reads_only_the_experts_that_it_chooses():
 
 
 def test_a_float32_step_reads_four_bytes_of_every_parameter():
-    config = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
-    config |= {"num_attention_heads": 9, "num_key_value_heads": 3, "dtype": "float32"}
-    assert floor_s(config, [(0, 2)], 1, 1) == pytest.approx(4 * 134_515_008, rel=0.001)  # SmolLM2-135M
+    assert floor_s(SMOLLM2 | {"dtype": "float32"}, [(0, 2)], 1, 1) == pytest.approx(4 * SMOLLM2_PARAMETERS, rel=0.001)
+
+
+@pytest.mark.parametrize(("streams", "per_parameter_s"), [(1, 2), (16, 16 * 2 / 4)])
+def test_a_cpus_step_takes_the_longer_of_its_reading_and_its_arithmetic(streams, per_parameter_s):
+    step_s = limit_s(SMOLLM2, [(0, 2)] * streams, flops_per_s=4, bytes_per_s=1)
+    assert step_s == pytest.approx(per_parameter_s * SMOLLM2_PARAMETERS, rel=0.001)
 
 
 def report_on(device):
@@ -77,12 +83,19 @@ def test_fp8_is_held_to_the_same_runs_bfloat16_and_experts_to_their_floor():
     assert "| qwen3-30b-a3b | single | 290 | 600 | 48% | 270 | yes | - | - |" in lines
 
 
-def test_shoal_is_set_against_llama_cpp_at_the_same_streams():
+def test_a_cell_holds_the_medians_ratio_to_its_bar_and_survives_a_restart():
     report = report_on("a CPU")
-    rates = {("Shoal", 1): 18, ("llama.cpp", 1): 20, ("Shoal", 16): 55, ("llama.cpp", 16): 50}
-    report.curve = [Point(*place, rate, 1, 1, [rate]) for place, rate in rates.items()]
-    ((_, one, sixteen, *_),) = tables_in(markdown(report).splitlines())
-    assert (one[-3:], sixteen[-3:]) == (["0.90", "0.8", "yes"], ["1.10", "1.2", "no"])
+    report.ceilings |= {"read_bytes_per_s": 30e9, "peak_ops_per_s": {"float": 2e11, "int8": 4e11}}
+    cells = [Cell([10, 60, 70], [50, 50, 500], 80), Cell([280], [200], 400), Cell([900], [300], 1000)]
+    report.pairs["smollm2-135m+int4"] = Pair(cells, {"bfloat16": 20.1, "float32": 20}, ["April", "April"])
+    report.pairs["granite-3.1-1b"] = Pair(cells, {"bfloat16": 12}, ["April", "May"])
+    text = markdown(Report.from_json(json.dumps(asdict(report))))
+    assert text.splitlines()[-5:-3] == [
+        "| smollm2-135m | int4 / Q4_0 | 60.0 / 50.0 = 1.20, meets 1.1; 75% | 280 / 200 = 1.40, MISSES 1.5; 70% "
+        "| 900 / 300 = 3.00, meets 1.5; 90% | 20.10 (+0.50%) | 20.00 | yes |",
+        "| granite-3.1-1b | bfloat16 / BF16 | 60.0 / 50.0 = 1.20, meets 1; 75% | 280 / 200 = 1.40, meets 1; 70% "
+        "| 900 / 300 = 3.00; 90% | 12.00 | - | no |",
+    ]
 
 
 def test_tables_are_picked_out_of_a_scripts_output():

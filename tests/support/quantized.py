@@ -43,7 +43,7 @@ def save_quantized(source, parent, quantization, layers=PROJECTIONS):
             packed[name] = twin[name] = weight
             continue
         is_fp8 = quantization["quant_method"] == "fp8"
-        stored, twin[name] = _to_fp8(weight, quantization) if is_fp8 else _to_int4(weight.numpy(), quantization, random)
+        stored, twin[name] = _to_fp8(weight, quantization) if is_fp8 else _to_int4(weight, quantization, random)
         packed |= {f"{name.removesuffix('weight')}{kind}": tensor for kind, tensor in stored.items()}
     return _save(source, parent / "packed", packed, quantization), _save(source, parent / "twin", twin, ABSENT)
 
@@ -86,7 +86,7 @@ def _to_fp8(weight, quantization):
 
 
 def _to_int4(weight, quantization, random):
-    weight = weight.T  # [inputs, outputs]
+    weight = weight.float().numpy().T  # [inputs, outputs]
     size = len(weight) if quantization["group_size"] == -1 else quantization["group_size"]
     groups = np.arange(len(weight)) // size
     if quantization.get("desc_act"):
