@@ -33,7 +33,7 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
         {"use_cache": None, "initializer_range": 2, "pad_token_id": [1, 2], "attention_dropout": "0"},
         {"hidden_size": 4096.0, "rms_norm_eps": 1e-5, "mlp_bias": None},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_what_transformers_would_refuse_but_changes_no_arithmetic_reads_the_same(tmp_path, changes):
     assert read_config(write_config(tmp_path, LLAMA, **changes)) == read_config(LLAMA)
