@@ -230,3 +230,11 @@ def test_a_ranks_threads_spin_briefly_unless_the_user_has_chosen(switches, monke
     with ShardCommand(STAND_IN_MODEL, env=switches.env | chosen) as shard:
         shard.wait_until_ready()
         assert psutil.Process(shard.status().ranks[0].pid).environ().get("GOMP_SPINCOUNT") == spins
+
+
+def test_replicas_divide_the_cores_between_them(switches, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    with stand_in(switches, "--dp", 2) as shard:
+        shard.wait_until_ready()
+        threads = int(psutil.Process(shard.status().ranks[0].pid).environ()["OMP_NUM_THREADS"])
+        assert threads <= max(len(os.sched_getaffinity(0)) // 2, 1)

@@ -49,8 +49,6 @@ class World:
 def choose_device(topology: Topology, rank: int, replica: int) -> torch.device:
     local, on_node, needed = topology.local_ranks, topology.ranks_on_node, topology.gpus_on_node
     if topology.device == "cpu" or (topology.device == "auto" and not torch.cuda.is_available()):
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // on_node))
         return torch.device("cpu")
     if needed > torch.cuda.device_count():
         raise LaunchError(

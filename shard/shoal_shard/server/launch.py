@@ -24,7 +24,9 @@ from shoal_shard.checkpoint.locate import locate, text_files
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.errors import LaunchError, explain
 from shoal_shard.host.background import in_thread
+from shoal_shard.host.link import SECRET_VARIABLE
 from shoal_shard.host.network import interface_of, internal_host, listen
+from shoal_shard.host.threads import openmp_variables
 from shoal_shard.preflight.node import preflight
 from shoal_shard.server.frontend import Frontend
 from shoal_shard.server.gpus import GpuMeter
@@ -105,16 +107,17 @@ class Launch:
             self._exchange = PodHub(host, settings.topology.pod_shards, self._wake_pod, self._secret)
             await self._exchange.start()
             launch.welcome.pod_service_address = self._exchange.address
+        env = openmp_variables(settings.topology.ranks_on_node) | {SECRET_VARIABLE: self._secret or ""}
         with contextlib.ExitStack() as stack:
             if settings.topology.node_rank == 0 and settings.topology.ranks > 1:
                 store = stack.enter_context(listen(host))
                 launch.welcome.store_port, launch.store_fd = store.getsockname()[1], store.fileno()
             for rank in settings.topology.local_ranks:
-                await self._spawn(rank, [launch.store_fd] if rank == 0 and launch.store_fd else [])
+                await self._spawn(rank, [launch.store_fd] if rank == 0 and launch.store_fd else [], env)
         return launch
 
-    async def _spawn(self, rank: int, inherited_fds: list[int]) -> None:
-        process = self._processes[rank] = RankProcess(rank, inherited_fds, self._logs, self._secret)
+    async def _spawn(self, rank: int, inherited_fds: list[int], env: dict[str, str]) -> None:
+        process = self._processes[rank] = RankProcess(rank, inherited_fds, env, self._logs)
         await process.connect()
         self._hear_rank(process.report)
         shard, place = divmod(rank, self._settings.topology.shard_ranks)

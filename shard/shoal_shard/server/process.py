@@ -16,27 +16,23 @@ from shoal._child import Child, watch
 from shoal.logs import LogSettings
 from shoal.v1.common_pb2 import Phase, RankStatus
 from shoal.v1.launch_pb2 import Death, RankCommand, RankEvent, RankReport
-from shoal_shard.host.link import SECRET_VARIABLE, frame, read_event
+from shoal_shard.host.link import frame, read_event
 from shoal_shard.preflight.nccl_log import NcclLog
 
 log = logging.getLogger(__name__)
 
 _NATIVE_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-# OpenMP's threads spin 300,000 times by default before they sleep. Where another process takes a core, they then hold
-# the rest while they wait for the thread that has none. This many turns bridge the Python between two kernels.
-_SPINS = {"GOMP_SPINCOUNT": "3000"}
 
 
 class RankProcess:
     def __init__(
-        self, rank: int, inherited_fds: list[int], logs: LogSettings | None = None, secret: str | None = None
+        self, rank: int, inherited_fds: list[int], env: dict[str, str], logs: LogSettings | None = None
     ) -> None:
         self._crash_file = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
         self.nccl_log = NcclLog()
         self._oom_kills = _oom_kills()
-        spins = {} if os.environ.keys() & {*_SPINS, "OMP_WAIT_POLICY"} else _SPINS
-        env = spins | self.nccl_log.variables | {SECRET_VARIABLE: secret or ""}
+        env = env | self.nccl_log.variables
         crash_fd = self._crash_file.fileno()
         fds = crash_fd, self.nccl_log.fd, *inherited_fds
         self.child = Child("shoal_shard.rank.main", rank, logs, crash_fd, title=f"rank {rank}", pass_fds=fds, env=env)

@@ -62,7 +62,7 @@ def ranks_run(tmp_path, monkeypatch):
 
 def last_report():
     async def run():
-        rank = RankProcess(0, [])
+        rank = RankProcess(0, [], {})
         await rank.connect()
         await rank.listen(lambda _: None)
         await rank.close()

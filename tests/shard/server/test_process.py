@@ -13,7 +13,7 @@ def test_a_sigkill_is_put_down_to_memory_only_if_the_kernel_has_killed_meanwhile
     monkeypatch.setattr(process, "_oom_kills", iter([4, kills_after]).__next__)
 
     async def kill():
-        rank, events = process.RankProcess(0, []), []
+        rank, events = process.RankProcess(0, [], {}), []
         await rank.connect()
         rank.child.process.kill()
         await rank.listen(events.append)
