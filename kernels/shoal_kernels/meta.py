@@ -3,17 +3,7 @@
 import torch
 from torch import Tensor
 
-from shoal_kernels.interface import (
-    AttentionBatch,
-    AttentionShape,
-    Draws,
-    Kernels,
-    PlannedAttention,
-    PlannedLatentAttention,
-    QKNorm,
-    Routing,
-    SamplingTable,
-)
+from shoal_kernels.interface import AttentionShape, Kernels, PlannedAttention, PlannedLatentAttention, Routing
 from shoal_kernels.matrix import Experts, Matrix
 from shoal_kernels.plain import PlainKernels
 
@@ -22,7 +12,8 @@ class MetaKernels(PlainKernels):
     """Each operation allocates its results and, for a moment, the scratch memory that the `real` set declares for it.
 
     Where sets differ, the results are those that take the most: nothing is fused, and no input is overwritten. The
-    scratch of attention and sampling grows with the context, and is left to `workspace_bytes`.
+    scratch of attention and sampling grows with the context, and is left to `workspace_bytes`. The plain twins
+    of the operations that are not here run on the meta device as they are.
     """
 
     def __init__(self, real: Kernels) -> None:
@@ -35,25 +26,20 @@ class MetaKernels(PlainKernels):
         total = torch.empty_like(x)
         return self.rms_norm(total, weight, eps), total
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-
     def rope_and_store(
-        self, qkv: Tensor, norm: QKNorm | None, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
+        self, qkv: Tensor, norm: object, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
     ) -> Tensor:
         """The plain twin rotates the queries and the keys as one tensor, and returns a view of that."""
         kv_heads, head_dim = cache.shape[-2:]
         return qkv.new_empty(len(qkv), qkv.shape[1] // head_dim - kv_heads, head_dim)[:, :-kv_heads]
 
-    def plan_attention(self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
+    def plan_attention(self, *_: object) -> PlannedAttention:
         return lambda queries, cache: queries.new_empty(queries.shape)
 
     def latent_rope_and_store(self, queries: Tensor, *_: object) -> Tensor:
         return queries
 
-    def plan_latent_attention(
-        self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor
-    ) -> PlannedLatentAttention:
+    def plan_latent_attention(self, batch: object, shape: AttentionShape, cache: Tensor) -> PlannedLatentAttention:
         latent = shape.latent
         assert latent is not None
         return lambda queries, up, cache: queries.new_empty(len(queries), shape.heads, latent.value_dim)
@@ -69,12 +55,6 @@ class MetaKernels(PlainKernels):
     def experts_mlp(self, x: Tensor, experts: Experts, ids: Tensor, shares: Tensor) -> Tensor:
         scratch_bytes = self._real.experts_workspace_bytes(experts, ids.shape[1], len(x), x.dtype)
         return _with_scratch(torch.empty_like(x), scratch_bytes)
-
-    def ngram_lookup(self, tokens: Tensor, rows: Tensor, ends: Tensor, count: int) -> Tensor:
-        return ends.new_empty(len(ends), count)
-
-    def sample(self, logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool = False) -> Tensor:
-        return torch.empty_like(draws.rows)
 
 
 def _with_scratch(result: Tensor, size_bytes: int) -> Tensor:

@@ -26,6 +26,7 @@ OPS = {
     "ngram": ("ngram_lookup",),
     "sampling": ("sample",),
 }
+_SCRATCH = {"norm": ("norm_workspace_bytes",), "linear": ("linear_workspace_bytes",)}
 _FUSED = frozenset(("norm", "linear", "swiglu", "norm-linear"))
 
 
@@ -34,7 +35,7 @@ class SwappedKernels(PlainKernels):
         self._tuned, self._plain_ops = tuned, frozenset(plain_ops)
         self.warm_up_token_counts, self.proof_token_counts = tuned.warm_up_token_counts, tuned.proof_token_counts
         for op in OPS.keys() - self._plain_ops:
-            for method in OPS[op]:
+            for method in *OPS[op], *_SCRATCH.get(op, ()):
                 setattr(self, method, getattr(tuned, method))
 
     def identity(self) -> str:
@@ -58,15 +59,7 @@ class SwappedKernels(PlainKernels):
         }
         return self._tuned.workspace_bytes(shape, limits) + sum(plain_bytes.get(op, 0) for op in self._plain_ops)
 
-    def norm_workspace_bytes(self, tokens: int, width: int) -> int:
-        return self._runner("norm").norm_workspace_bytes(tokens, width)
-
-    def linear_workspace_bytes(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
-        return self._runner("linear").linear_workspace_bytes(matrix, tokens, dtype)
-
     def experts_workspace_bytes(self, experts: Experts, top_k: int, tokens: int, dtype: torch.dtype) -> int:
-        runners = map(self._runner, ("routing", "experts"))
-        return max(each.experts_workspace_bytes(experts, top_k, tokens, dtype) for each in runners)
-
-    def _runner(self, op: str) -> Kernels:
-        return PlainKernels() if op in self._plain_ops else self._tuned
+        """Covers `route` too, and either of the two may be the one that is swapped."""
+        sets = [PlainKernels() if op in self._plain_ops else self._tuned for op in ("routing", "experts")]
+        return max(each.experts_workspace_bytes(experts, top_k, tokens, dtype) for each in sets)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal_shard.config.settings import EngineSettings, as_flag
+from shoal_shard.config.settings import EngineSettings, Precision, Topology, as_flag
 from shoal_shard.config.sizes import FreeMemory
 from shoal_shard.config.traits import DeviceTraits
 from shoal_shard.errors import LaunchError
@@ -30,66 +30,44 @@ def _halves(value: int, least: int) -> Iterator[int]:
     return (2**power for power in reversed(range((value - 1).bit_length())) if 2**power >= least)
 
 
-def _shorter_context(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    return [{"context_length": length} for length in _halves(plan.capacity.context_length, LEAST_CONTEXT)]
-
-
-def _smaller_chunk(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    return [{"chunked_prefill_size": tokens} for tokens in _halves(plan.capacity.prefill_tokens, 128)]
-
-
-def _fewer_requests(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    counts = _halves(plan.capacity.running_requests * settings.topology.pod_shards, settings.topology.pod_shards)
-    return [{"max_running_requests": count} for count in counts]
-
-
-def _fewer_graphs(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    if buckets := plan.capacity.token_buckets:  # Then --disable-cuda-graph would contradict a flag that is set.
-        sizes = _halves(buckets[-1] * settings.topology.pod_shards, 16)
+def _knobs(settings: EngineSettings, plan: MemoryPlan) -> list[list[Change]]:
+    """The values of each knob that has any, mildest first. A new way to save memory is one more entry."""
+    limits, shards, capacity = settings.limits, settings.topology.pod_shards, plan.capacity
+    one_request, piecewise = capacity.request_pages * limits.page_size, max(capacity.token_buckets, default=0)
+    knobs: list[list[Change]] = [
+        [{"max_total_tokens": one_request}] if (limits.max_total_tokens or one_request) < one_request else [],
+        [{"context_length": tokens} for tokens in _halves(capacity.context_length, LEAST_CONTEXT)],
+        [{"chunked_prefill_size": tokens} for tokens in _halves(capacity.prefill_tokens, 128)],
+        [{"max_running_requests": count} for count in _halves(capacity.running_requests * shards, shards)],
+        # With piecewise graphs, this would contradict a flag that is set.
+        [{"disable_cuda_graph": True}] if plan.ranks[0].need.graph_bytes and not piecewise else [],
         # A tuning table may have turned them on, and the limit is refused without the flag.
-        return [{"piecewise_cuda_graph_max_tokens": tokens, "enable_piecewise_cuda_graph": True} for tokens in sizes]
-    return [{"disable_cuda_graph": True}] if plan.ranks[0].need.graph_bytes else []
-
-
-def _higher_fraction(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    return [
-        {"mem_fraction_static": share} for share in (0.9, 0.95, 0.98) if share > settings.limits.mem_fraction_static
+        [
+            {"piecewise_cuda_graph_max_tokens": tokens, "enable_piecewise_cuda_graph": True}
+            for tokens in _halves(piecewise * shards, 16)
+        ],
+        [{"mem_fraction_static": share} for share in (0.9, 0.95, 0.98) if share > limits.mem_fraction_static],
     ]
+    return [changes for changes in knobs if changes]
 
 
-def _larger_pool(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    tokens = plan.capacity.request_pages * settings.limits.page_size
-    return [{"max_total_tokens": tokens}] if (settings.limits.max_total_tokens or tokens) < tokens else []
-
-
-def _narrower_dtype(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    return [{"dtype": "bfloat16"}] if settings.precision.dtype in ("auto", "float32") else []
-
-
-def _fp8_cache(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
+def _lossy_changes(precision: Precision, plan: MemoryPlan) -> Iterator[Change]:
+    """These change the output, so they are offered alone and never in a bundle."""
+    if precision.dtype in ("auto", "float32"):
+        yield {"dtype": "bfloat16"}
     # Trying it means building the model again, which is pointless where the weights alone are too large.
-    hopeless = any(rank.need.weight_bytes > rank.budget_bytes for rank in plan.ranks)
-    return [{"kv_cache_dtype": "fp8"}] if settings.precision.kv_cache_dtype == "auto" and not hopeless else []
+    if precision.kv_cache_dtype == "auto" and all(rank.need.weight_bytes <= rank.budget_bytes for rank in plan.ranks):
+        yield {"kv_cache_dtype": "fp8"}
+    if precision.quantization is None:
+        yield {"quantization": "fp8"}
 
 
-def _fp8_weights(settings: EngineSettings, plan: MemoryPlan) -> list[Change]:
-    return [{"quantization": "fp8"}] if settings.precision.quantization is None else []
-
-
-# Each lists the values of one knob, mildest first. A new way to save memory is one more entry.
-_KNOBS = (_larger_pool, _shorter_context, _smaller_chunk, _fewer_requests, _fewer_graphs, _higher_fraction)
-# These change the output, so they are offered alone and never in a bundle.
-_LOSSY_KNOBS = (_narrower_dtype, _fp8_cache, _fp8_weights)
-
-
-def _more_gpus(settings: EngineSettings) -> Iterator[Change]:
-    per_node = max(len(settings.topology.local_ranks), _GPUS_PER_NODE)
-    tp = settings.topology.tp
+def _more_gpus(topology: Topology) -> Iterator[Change]:
+    per_node, tp, nodes = max(len(topology.local_ranks), _GPUS_PER_NODE), topology.tp, topology.nnodes
     while (tp := 2 * tp) <= _MOST_RANKS:
-        nodes = settings.topology.nnodes
         while tp > nodes * per_node:
             nodes *= 2
-        yield {"tp": tp} | ({"nnodes": nodes} if nodes > settings.topology.nnodes else {})
+        yield {"tp": tp} | ({"nnodes": nodes} if nodes > topology.nnodes else {})
 
 
 def find_remedies(settings: EngineSettings, plan: MemoryPlan, replan: Replan, traits: DeviceTraits) -> list[Remedy]:
@@ -103,17 +81,17 @@ def find_remedies(settings: EngineSettings, plan: MemoryPlan, replan: Replan, tr
         # If the strongest fails, so do the others.
         return first_fit(base | each for each in changes) if changes and first_fit([base | changes[-1]]) else []
 
-    by_knob = [changes for knob in _KNOBS if (changes := knob(settings, plan))]
+    by_knob = _knobs(settings, plan)
     bundles = [
         {name: value for changes in by_knob for name, value in changes[min(level, len(changes) - 1)].items()}
         for level in range(max(map(len, by_knob), default=0))
     ]
     remedies = [remedy for changes in by_knob for remedy in mildest(changes, {})] or mildest(bundles, {})
-    for knob in _LOSSY_KNOBS:
-        remedies += first_fit(knob(settings, plan))
+    for change in _lossy_changes(settings.precision, plan):
+        remedies += first_fit([change])
     if traits.own_memory:  # On the CPU, more ranks would only share the same memory.
-        remedies += first_fit(_more_gpus(settings))
-        for layout in _more_gpus(settings):
+        remedies += first_fit(_more_gpus(settings.topology))
+        for layout in _more_gpus(settings.topology):
             remedies = remedies or mildest(bundles, layout)
     return remedies
 

@@ -61,7 +61,7 @@ class MemoryTracker(TorchDispatchMode):
                 return op._op_dk(key, *args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
-        if op._schema.is_mutable:
+        if any(each.alias_info for each in op._schema.returns):  # in place, or into an `out`
             outs = tuple(kwargs[each.name] for each in op._schema.arguments if each.is_out)
             if all(each.shape != (0,) for each in outs):  # There is nothing to write, and no `out` to resize.
                 return outs if len(outs) > 1 else (outs or args)[0]
@@ -88,7 +88,7 @@ def _shape_rule(op: OpOverload) -> Callable[..., Tensor] | None:
 def _composite_key(op: OpOverload) -> DispatchKey | None:
     """Where `op` has a kernel in C++ that only calls other operations, such as `empty` and its own `out=` form."""
     keys = [DispatchKey.CompositeImplicitAutograd]
-    if not (op.is_view or op._schema.is_mutable or _shape_rule(op)):
+    if op.namespace == "aten" and not (op.is_view or op._schema.is_mutable or _shape_rule(op)):
         keys += DispatchKey.CompositeExplicitAutogradNonFunctional, DispatchKey.CompositeExplicitAutograd
     return next((key for key in keys if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)), None)
 
