@@ -81,7 +81,7 @@ def count_launches(folder: Path, batch: int, *, fused: bool) -> Launches:
         meta_parts(settings, config, Layout(), backend_for("cuda")), kernels=GpuKernels(fused_projections=fused)
     )
     capacity, model = resolve_capacity(settings, config.max_context, CUDA), build_model(config, parts)
-    stages, recorder = assemble(model, None, config, parts, capacity, 1), _Recorder()
+    stages, recorder = assemble([model], config, parts, capacity, 1).stages, _Recorder()
     inputs = decode_inputs(torch.empty(batch, dtype=torch.int32, device="meta"), 1, capacity.row_length, (batch,))
     for layer in model.layers:
         layer.register_forward_pre_hook(recorder.enter_layer)

@@ -1,5 +1,7 @@
 """Allocates all that an engine keeps beside its weights. On the meta device, that is how the memory plan sizes it."""
 
+from collections.abc import Sequence
+
 import torch
 
 from shoal_shard.checkpoint.config import ModelConfig
@@ -8,6 +10,7 @@ from shoal_shard.device.cache import allocate
 from shoal_shard.device.decoding import Decoding
 from shoal_shard.device.table import RowTable
 from shoal_shard.engine.piecewise import PiecewiseGraphs
+from shoal_shard.engine.runner import Runner
 from shoal_shard.engine.stages import Stages
 from shoal_shard.errors import LaunchError
 from shoal_shard.layers.cache import State
@@ -20,22 +23,22 @@ from shoal_shard.speculation.model import ModelDrafter
 from shoal_shard.speculation.verify import SpeculativeDecoding
 
 
-def assemble(
-    target: Model, draft: Model | None, config: ModelConfig, parts: Parts, capacity: Capacity, pages: int
-) -> Stages:
-    table = RowTable(RowLayout(capacity), parts.device)
-    specs = [target.caches, draft.caches] if draft else [target.caches]
+def assemble(models: Sequence[Model], config: ModelConfig, parts: Parts, capacity: Capacity, pages: int) -> Runner:
+    """`models` are the target, and then any draft."""
+    table, specs = RowTable(RowLayout(capacity), parts.device), [model.caches for model in models]
     kv, *draft_kv = allocate(specs, capacity, pages, parts.kernels, parts.device)
     decoding = Decoding(table)
     if shape := capacity.drafts:
         if any(isinstance(spec, State) for model in specs for spec in model):
             raise LaunchError("--speculative-algorithm cannot take a rejected draft back out of a layer's state.")
         drafter: Drafter = (
-            ModelDrafter(draft, config, parts, shape, table, *draft_kv)
-            if draft
+            ModelDrafter(models[1], config, parts, shape, table, *draft_kv)
+            if draft_kv
             else LookupDrafter(parts.kernels, shape, table)
         )
         hidden = torch.zeros(capacity.step_tokens, config.hidden_size, dtype=parts.dtype, device=parts.device)
         decoding = SpeculativeDecoding(table, drafter, shape, kv, hidden)
-    piecewise = PiecewiseGraphs(target, kv, capacity, config.hidden_size, parts)
-    return Stages(target, kv, decoding, piecewise, capacity, config.vocab_size)
+    piecewise = PiecewiseGraphs(models[0], kv, capacity, config.hidden_size, parts)
+    stages = Stages(models[0], kv, decoding, piecewise, capacity, config.vocab_size)
+    shard, pod = parts.layout.shard, parts.layout.pod
+    return Runner(stages, capacity, pod.rank // shard.size, pod.size // shard.size)

@@ -18,9 +18,7 @@ from shoal_shard.layers.cache import attention_shapes, paged
 from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.meta_engine import MetaEngine
 from shoal_shard.memory.plan import Footprint
-from shoal_shard.models.draft import DraftCheckpoint
-from shoal_shard.models.model import Model
-from shoal_shard.models.registry import build_model
+from shoal_shard.models.draft import DraftCheckpoint, build_models
 from shoal_shard.parallel.group import Layout
 from shoal_shard.proof.trials import Samples, proof_bytes
 from shoal_shard.scheduler.rows import RowLayout
@@ -35,12 +33,6 @@ def meta_parts(
     capacity = resolve_capacity(settings, settings.limits.context_within(config.max_context), backend.traits)
     flags = settings.topology.ep_size, settings.precision.quantization, settings.precision.kv_cache_dtype
     return Parts(kernels, layout, dtype, torch.device("meta"), capacity.context_length, *flags, capacity.overhang)
-
-
-def build_models(config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts) -> list[Model]:
-    """The target, and then any draft."""
-    target = build_model(config, parts)
-    return [target, draft.build(parts, target)] if draft else [target]
 
 
 class RankSizer:
@@ -66,9 +58,10 @@ class RankSizer:
         traits, allowances = self._traits, self._traits.allowances
         # With a cached prefix, one step can admit every row at full length: an index, in two widths, and a value.
         upload_bytes = 16 * RowLayout(capacity).size
-        activation_bytes = upload_bytes + self._engine.step_bytes(capacity)
-        buffer_bytes = self._engine.buffer_bytes(capacity)
-        graph_bytes = self._graph_bytes(capacity) if traits.device_graphs and capacity.buckets else 0
+        step_bytes, pool_bytes = self._engine.peak_bytes(capacity)
+        activation_bytes, buffer_bytes = upload_bytes + step_bytes, self._engine.buffer_bytes(capacity)
+        has_graphs = traits.device_graphs and capacity.buckets
+        graph_bytes = pool_bytes + self._graph_overhead_bytes(capacity) if has_graphs else 0
         # Blocks that one stage frees do not always suit the next.
         slack_bytes = activation_bytes // 2 + self._rounding_bytes + allowances.open_segments_bytes
         if traits.own_memory:
@@ -95,12 +88,10 @@ class RankSizer:
         )
         return sum(self._parts.kernels.workspace_bytes(shape, limits) for shape in attention_shapes(self._paged))
 
-    def _graph_bytes(self, capacity: Capacity) -> int:
-        """Their pool, and the driver's copy of each. Piecewise graphs are counted as if they did not share it."""
+    def _graph_overhead_bytes(self, capacity: Capacity) -> int:
+        """The kernels' workspace in the graphs' pool, and the driver's copy of each graph."""
         allowances, rows, (layers, *draft_layers) = self._traits.allowances, capacity.buckets[-1], self._layers
-        pool_bytes = self._engine.graph_bytes(capacity) + self._workspace_bytes(capacity, rows * capacity.width, rows)
-        if capacity.token_buckets:
-            pool_bytes += self._engine.piecewise_bytes(capacity)
         layer_bytes = (layers + capacity.most_new_tokens * sum(draft_layers)) * allowances.graph_layer_bytes
-        piece_bytes = len(capacity.token_buckets) * (layers + 1) * allowances.piece_bytes
-        return pool_bytes + piece_bytes + len(capacity.buckets) * (allowances.graph_bytes + layer_bytes)
+        driver_bytes = len(capacity.buckets) * (allowances.graph_bytes + layer_bytes)
+        driver_bytes += len(capacity.token_buckets) * (layers + 1) * allowances.piece_bytes
+        return self._workspace_bytes(capacity, rows * capacity.width, rows) + driver_bytes

@@ -1,14 +1,13 @@
 """Runs one rank's engine on the meta device, to see what it allocates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.capacity import Capacity
 from shoal_shard.engine.assembly import assemble
 from shoal_shard.engine.graphs import Capture, Gapped, Work
-from shoal_shard.engine.runner import Runner
 from shoal_shard.engine.warmup import dummy_step, launch_alone
 from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.tracker import MemoryTracker
@@ -16,44 +15,41 @@ from shoal_shard.models.model import Model
 
 
 class MetaEngine:
-    """A search asks about many capacities, and most differ in nothing that a given run depends on. So each run is
-    made, and remembered, for a capacity with no more than that in it. None of them depends on the context."""
-
     def __init__(self, models: Sequence[Model], config: ModelConfig, parts: Parts) -> None:
         """The target and any draft must have `MetaKernels`, as `parts` does. They lose their repeated layers."""
-        self._models, self._config, self._parts = models, config, parts
-        self._peak_bytes = cache(self._track)
+        self._assemble = partial(assemble, models, config, parts, pages=0)
+        self._peaks = cache(self._run)
         for model in models:
             _drop_repeated_layers(model)
 
     def buffer_bytes(self, capacity: Capacity) -> int:
         """What the engine keeps beside its weights, when the pool has only the padding's page."""
         with (tracker := MemoryTracker()):
-            _kept = self._runner(capacity)
+            _kept = self._assemble(capacity)
         return tracker.live_bytes
 
-    def step_bytes(self, capacity: Capacity) -> int:
-        """The peak of a step in which every request decodes, and one more brings all the prefill."""
-        return self._peak_bytes(_launch, _bare(capacity, capacity.running_requests + 1, capacity.prefill_tokens))
+    def peak_bytes(self, capacity: Capacity) -> tuple[int, int]:
+        """Of the largest step, and of the graphs' private pool.
 
-    def graph_bytes(self, capacity: Capacity) -> int:
-        """The decode graphs share one private pool, which the largest of them sizes."""
-        return self._peak_bytes(_capture, replace(_bare(capacity, capacity.buckets[-1]), buckets=capacity.buckets[-1:]))
+        In that step every request decodes, and one more brings all the prefill as one chunk. Neither figure depends on
+        the context, so a search for the longest needs only one run.
+        """
+        requests = capacity.running_requests + 1
+        return self._peaks(replace(capacity, context_length=capacity.prefill_tokens, running_requests=requests))
 
-    def piecewise_bytes(self, capacity: Capacity) -> int:
-        return self._peak_bytes(_capture_piecewise, replace(_bare(capacity), token_buckets=capacity.token_buckets[-1:]))
-
-    def _track(self, run: Callable[[Runner], object], capacity: Capacity) -> int:
-        with MemoryTracker():  # Assembling needs its shapes too.
-            runner = self._runner(capacity)
-        with (tracker := MemoryTracker()):
-            run(runner)
-        return tracker.peak_bytes
-
-    def _runner(self, capacity: Capacity) -> Runner:
-        target, draft, *_ = *self._models, None
-        stages = assemble(target, draft, self._config, self._parts, capacity, pages=0)
-        return Runner(stages, capacity, 0, self._parts.layout.pod.size // self._parts.layout.shard.size)
+    def _run(self, capacity: Capacity) -> tuple[int, int]:
+        with MemoryTracker():  # for its shapes
+            runner = self._assemble(capacity)
+        with (step := MemoryTracker()):
+            launch_alone(runner, dummy_step(capacity, capacity.step_tokens))
+        # The largest graph sizes the pool that all share. Piecewise ones are counted as if they had their own.
+        with (graph := MemoryTracker()):
+            for bucket in capacity.buckets[-1:]:
+                runner.capture(bucket, _RunOnce())
+        with (piecewise := MemoryTracker()):
+            for bucket in capacity.token_buckets[-1:]:
+                runner.capture_piecewise(bucket, _RunOnce())
+        return step.peak_bytes, graph.peak_bytes + piecewise.peak_bytes
 
 
 class _RunOnce(Capture):
@@ -64,30 +60,6 @@ class _RunOnce(Capture):
     def piecewise(self, work: Gapped) -> Gapped:
         work(lambda *_: None)
         return work
-
-
-def _bare(capacity: Capacity, requests: int = 1, prefill_tokens: int = 1) -> Capacity:
-    """Without graphs, and with a context that is just long enough for the prefill to be one chunk."""
-    return replace(
-        capacity,
-        context_length=prefill_tokens,
-        running_requests=requests,
-        prefill_tokens=prefill_tokens,
-        buckets=(),
-        token_buckets=(),
-    )
-
-
-def _launch(runner: Runner) -> None:
-    launch_alone(runner, dummy_step(runner.capacity, runner.capacity.step_tokens))
-
-
-def _capture(runner: Runner) -> None:
-    runner.capture(runner.capacity.buckets[-1], _RunOnce())
-
-
-def _capture_piecewise(runner: Runner) -> None:
-    runner.capture_piecewise(runner.capacity.token_buckets[-1], _RunOnce())
 
 
 def _drop_repeated_layers(model: Model) -> None:

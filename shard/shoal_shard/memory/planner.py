@@ -12,10 +12,10 @@ from shoal_shard.config.traits import DeviceTraits
 from shoal_shard.engine.backend import Backend
 from shoal_shard.engine.tuning_table import UNTUNED, Tuning
 from shoal_shard.layers.parts import Parts
-from shoal_shard.memory.footprint import SAMPLE_LAYERS, RankSizer, build_models, meta_parts
+from shoal_shard.memory.footprint import SAMPLE_LAYERS, RankSizer, meta_parts
 from shoal_shard.memory.plan import Footprint, MemoryPlan, plan_launch
 from shoal_shard.memory.remedies import Remedy, find_remedies
-from shoal_shard.models.draft import DraftCheckpoint
+from shoal_shard.models.draft import DraftCheckpoint, build_models
 from shoal_shard.parallel.group import Group, Layout
 
 

@@ -52,3 +52,9 @@ def find_draft(
             f"{config.vocab_size}. A draft must use the target's tokens."
         )
     return DraftCheckpoint(path, draft_folder, draft, config, nextn)
+
+
+def build_models(config: ModelConfig, draft: DraftCheckpoint | None, parts: Parts) -> list[Model]:
+    """The target, and then any draft."""
+    target = build_model(config, parts)
+    return [target, draft.build(parts, target)] if draft else [target]

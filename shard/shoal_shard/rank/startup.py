@@ -18,7 +18,6 @@ from shoal_shard.checkpoint.locate import text_files
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.engine.assembly import assemble
 from shoal_shard.engine.backend import backend_for
-from shoal_shard.engine.runner import Runner
 from shoal_shard.engine.tuning_table import Tuning
 from shoal_shard.engine.warmup import warm_up
 from shoal_shard.errors import LaunchError
@@ -30,9 +29,9 @@ from shoal_shard.memory.footprint import meta_parts
 from shoal_shard.memory.peak import PeakMeter
 from shoal_shard.memory.plan import MemoryPlan
 from shoal_shard.memory.ranks import agree_on_plan
-from shoal_shard.models.draft import DraftCheckpoint, find_draft
+from shoal_shard.models.draft import DraftCheckpoint, build_models, find_draft
 from shoal_shard.models.model import Model
-from shoal_shard.models.registry import build_model, read_config
+from shoal_shard.models.registry import read_config
 from shoal_shard.parallel.world import World, choose_device
 from shoal_shard.preflight.findings import enforce
 from shoal_shard.preflight.rank import check_device, join_and_check
@@ -127,8 +126,7 @@ class Engine:
 
         alone_on_card = flags.topology.ranks_per_gpu == 1
         meter = PeakMeter(world.device, alone=alone_on_card) if self._backend.traits.own_memory else None
-        target = build_model(planned.config, planned.parts)
-        models = [target, planned.draft.build(planned.parts, target)] if planned.draft else [target]
+        models = build_models(planned.config, planned.draft, planned.parts)
         self.proof = Proof(flags, models, planned.parts, self.plan.capacity, world, cached=not dry_run)
         compiling = self._start_compiling(models, planned)
         if self.proof.due:
@@ -141,7 +139,9 @@ class Engine:
         reporter.enter("warm-up")
         await_with_progress(compiling, flashinfer_folder(), reporter)
         self.proof.check_new_forms(reporter.tick)
-        self.runner = self._allocate(models, planned)
+        torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
+        self.runner = assemble(models, planned.config, planned.parts, self.plan.capacity, self.plan.pages)
+        self._stateful = any(isinstance(spec, State) for spec in models[0].caches)
         self.slowest_step_s = self._warm_up(planned.parts)
         self.peak_bytes = meter.report(self.plan.ranks[world.rank].peak_bytes) if meter else None
         self.late_compilations = LateCompilations()
@@ -199,15 +199,6 @@ class Engine:
             raise
         self.proof.check_kernels(self._reporter.tick)
 
-    def _allocate(self, models: Sequence[Model], planned: _Planned) -> Runner:
-        torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
-        target, draft, topology = models[0], models[1] if planned.draft else None, self._settings.topology
-        stages = assemble(target, draft, planned.config, planned.parts, self.plan.capacity, self.plan.pages)
-        # A prefix's pages are of no use without the state that went with them.
-        stateful = any(isinstance(spec, State) for spec in target.caches)
-        self._prefix_caching = not (self._settings.limits.disable_radix_cache or stateful)
-        return Runner(stages, self.plan.capacity, self._world.rank // topology.shard_ranks, topology.pod_shards)
-
     def _warm_up(self, parts: Parts) -> float:
         """Captures the graphs and proves them. Returns the seconds of the slowest step."""
         capture, tick = self._backend.capture(self._settings.graphs), self._reporter.tick
@@ -218,7 +209,8 @@ class Engine:
 
     def leader(self, exchange: Exchange, trace: StepTrace | None = None) -> Leader:
         limits, capacity = self._settings.limits, self.plan.capacity
-        pool = PagePool(capacity, self.plan.pages, caching=self._prefix_caching)
+        # A prefix's pages are of no use without the state that went with them.
+        pool = PagePool(capacity, self.plan.pages, caching=not (limits.disable_radix_cache or self._stateful))
         rows = self._settings.shard_requests(self.runner.shard) or capacity.running_requests
         scheduler = Scheduler(capacity, pool, rows)
         grammars = Grammars(text_files(self._folder).get("tokenizer.json"), self.info)

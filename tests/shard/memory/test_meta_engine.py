@@ -204,7 +204,7 @@ def test_a_layers_state_is_among_the_buffers(small_model, monkeypatch):
         return model
 
     without = footprint(small_model("llama"), max_running_requests=7)
-    monkeypatch.setattr("shoal_shard.memory.footprint.build_model", with_state)
+    monkeypatch.setattr("shoal_shard.models.draft.build_model", with_state)
     added_bytes = footprint(small_model("llama"), max_running_requests=7).buffer_bytes - without.buffer_bytes
     assert added_bytes == (7 + 1) * 10 * 100 * 4  # The padding has a row too.
 
@@ -216,7 +216,7 @@ def test_what_a_new_layer_allocates_is_planned_for_without_its_saying_so(small_m
         return model
 
     flags = {"dtype": "float32", "chunked_prefill_size": 4000, "max_running_requests": 96}
-    monkeypatch.setattr("shoal_shard.memory.footprint.build_model", with_a_wide_temporary)
+    monkeypatch.setattr("shoal_shard.models.draft.build_model", with_a_wide_temporary)
     need, row_bytes = footprint(small_model("llama"), **flags), 1000 * 4 * read_config(small_model("llama")).hidden_size
     assert need.activation_bytes == pytest.approx(4096 * row_bytes, rel=0.01)
     assert need.graph_bytes > 96 * row_bytes
