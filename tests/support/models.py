@@ -56,6 +56,8 @@ _BY_FAMILY = {
     "mistral": {"hidden_size": 128, "num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 24},
     "qwen2": {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2},
     "qwen3": {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32},
+    "phi3": {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3, "sliding_window": 24}
+    | {"intermediate_size": 104, "pad_token_id": 0},
     "mixtral": _GROUPED_QUERIES | {"num_local_experts": 4},
     "qwen3_moe": _GROUPED_QUERIES
     | {"head_dim": 32, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True},
@@ -76,6 +78,12 @@ def windowed_layers(window, layers=4):
     kinds = ("sliding_attention",) * 3 + ("full_attention",)
     sizes = {"num_hidden_layers": layers, "layer_types": list(kinds * (layers // 4))}
     return sizes | {"use_sliding_window": True, "sliding_window": window}
+
+
+def longrope(original, pairs=8):
+    """For a Phi-3 config. Its long factors serve sequences of more than `original` tokens."""
+    factors = {"short_factor": [1 + 0.05 * i for i in range(pairs)], "long_factor": [1.5 + i for i in range(pairs)]}
+    return {"original_max_position_embeddings": original, "rope_parameters": {"rope_type": "longrope"} | factors}
 
 
 def save_small_model(family, folder, **config_overrides):
@@ -177,6 +185,7 @@ def _randomize(model):
             parameter.copy_(1 + 0.2 * noise)
         else:
             gains = {"q_proj": 1.6, "k_proj": 1.6, "o_proj": 3.0, "down_proj": 3.0, "embed_tokens": 3.0, "lm_head": 3.0}
+            gains["qkv_proj"] = 1.6
             gain = gains.get(name.removesuffix(".weight").split(".")[-1], 1.0)
             parameter.copy_(noise * gain / parameter.shape[-1] ** 0.5)
 

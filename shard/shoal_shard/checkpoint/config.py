@@ -96,12 +96,13 @@ class ModelConfig:
             raise LaunchError(f"{file.path}: {resolved}")
         values = resolved | stated
         values["head_dim"] = values.get("head_dim") or values["hidden_size"] // values["num_attention_heads"]
+        theta = values["rope_parameters"]["rope_theta"]
         config = cls(
             architecture=architecture,
             dtype=file.choice(file.spelling("dtype", "torch_dtype"), ("bfloat16", "float16", "float32"), "float32"),
             eos_token_ids=_eos_token_ids(file, values["vocab_size"]),
             packing=read_packing(file),
-            rope_parameters=read_rope(file, values["rope_parameters"]["rope_theta"], partial=cls.partial_rotary),
+            rope_parameters=read_rope(file, theta, values["head_dim"], partial=cls.partial_rotary),
             windows=_windows(file, values),
             **{name: values[name] for name in keys.keys() & values.keys()},
         )

@@ -12,10 +12,11 @@ _KEYS_BY_TYPE = {
     "linear": (),
     "llama3": ("low_freq_factor", "high_freq_factor"),
     "yarn": (*_YARN_NUMBERS, "truncate", "finetuned"),
+    "longrope": ("short_factor", "long_factor", "attention_factor"),
 }
 
 
-def read_rope(config: Fields, default_theta: float, *, partial: bool) -> dict[str, Any]:
+def read_rope(config: Fields, default_theta: float, head_dim: int, *, partial: bool) -> dict[str, Any]:
     """The `rope_parameters` that transformers' RoPE functions take."""
     # Model cards tell users to add `rope_scaling` by hand, so it wins over `rope_parameters`, as in transformers.
     saved, added = config.section("rope_parameters"), config.section("rope_scaling")
@@ -33,7 +34,8 @@ def read_rope(config: Fields, default_theta: float, *, partial: bool) -> dict[st
         return next((each for each in (rope, config, saved) if each.has(key)), config).number(key, default, above=above)
 
     theta, rotated = number("rope_theta", default_theta, above=1), number("partial_rotary_factor", 1) if partial else 1
-    return {"rope_type": kind, "rope_theta": theta, "partial_rotary_factor": rotated} | _scaling(kind, rope, config)
+    scaling = _scaling(kind, rope, config, pairs=int(head_dim * rotated) // 2)
+    return {"rope_type": kind, "rope_theta": theta, "partial_rotary_factor": rotated} | scaling
 
 
 def longest_context(rope: dict[str, Any], stated: int) -> int:
@@ -41,7 +43,7 @@ def longest_context(rope: dict[str, Any], stated: int) -> int:
     return max(stated, int(rope[_ORIGINAL] * rope["factor"])) if rope["rope_type"] in ("linear", "yarn") else stated
 
 
-def _scaling(kind: str, rope: Fields, config: Fields) -> dict[str, Any]:
+def _scaling(kind: str, rope: Fields, config: Fields, pairs: int) -> dict[str, Any]:
     if kind == "default":
         if rope.number("factor", 1) != 1:
             raise rope.wrong("factor", "no `rope_type` says how to scale by it")
@@ -57,4 +59,15 @@ def _scaling(kind: str, rope: Fields, config: Fields) -> dict[str, Any]:
         unused = [key for key in ("mscale", "mscale_all_dim") if not rope.values.get(key)]  # 0 turns these off
         scaling |= {key: rope.number(key) for key in _YARN_NUMBERS if rope.has(key) and key not in unused}
         scaling["truncate"] = rope.flag("truncate", True)
+    if kind == "longrope":
+        scaling |= {key: _factors(rope, key, pairs) for key in ("short_factor", "long_factor")}
+        if rope.has("attention_factor"):
+            scaling["attention_factor"] = rope.number("attention_factor")
     return scaling
+
+
+def _factors(rope: Fields, key: str, pairs: int) -> list[float]:
+    factors = rope.values.get(key)
+    if not isinstance(factors, list) or len(factors) != pairs:
+        raise rope.wrong(key, f"it must be a list of {pairs} numbers, one for each rotated pair of a head")
+    return [rope.overridden(**{key: factor}).number(key) for factor in factors]

@@ -9,7 +9,7 @@ from shoal_shard.checkpoint.auto_config import Resolve, resolve_here
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.fields import Fields
 from shoal_shard.layers.parts import Parts
-from shoal_shard.models import deepseek, granite, llama, mistral, mixtral, nextn, qwen2, qwen3
+from shoal_shard.models import deepseek, granite, llama, mistral, mixtral, nextn, phi3, qwen2, qwen3
 from shoal_shard.models.model import Model
 
 FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Parts, Any], Model]]] = {
@@ -17,6 +17,7 @@ FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Parts, Any], Model]]] = {
     "MistralForCausalLM": (mistral.MistralConfig, mistral.build),
     "Qwen2ForCausalLM": (qwen2.Qwen2Config, qwen2.build),
     "Qwen3ForCausalLM": (qwen3.Qwen3Config, qwen3.build),
+    "Phi3ForCausalLM": (phi3.Phi3Config, phi3.build),
     "MixtralForCausalLM": (mixtral.MixtralConfig, mixtral.build),
     "Qwen3MoeForCausalLM": (qwen3.Qwen3MoeConfig, qwen3.build),
     "GraniteMoeForCausalLM": (granite.GraniteMoeConfig, granite.GraniteMoe),

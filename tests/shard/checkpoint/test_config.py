@@ -200,6 +200,29 @@ def test_a_bad_deepseek_setting_is_refused_by_key(tmp_path, key, value):
         read_config(write_config(tmp_path, CONFIGS / "deepseek-r1", **{key: value}))
 
 
+def test_published_phi_configs():
+    mini_4k, phi_4 = read_config(CONFIGS / "phi-3-mini-4k"), read_config(CONFIGS / "phi-4-mini")
+    assert (mini_4k.head_dim, mini_4k.rotary_dim, mini_4k.max_context, mini_4k.windows) == (96, 96, 4096, (2047,) * 32)
+    assert (phi_4.head_dim, phi_4.rotary_dim, phi_4.max_context) == (128, 96, 131_072)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"long_factor": None}, "long_factor` is null, but it must be a list of 48"),
+        ({"short_factor": [1.0] * 64}, "short_factor` .* list of 48"),
+        ({"short_factor": [1.0] * 47 + [0]}, "short_factor` is 0, but it must be a number above 0"),
+        ({"long_factor": ["1"] * 48}, 'long_factor` is "1"'),
+        ({"long_mscale": 1.19}, "long_mscale` .* no such setting"),
+        ({"type": "linear"}, "type` .* supports default, longrope"),
+    ],
+)
+def test_a_bad_longrope_setting_is_refused_by_key(tmp_path, changes, message):
+    rope = json.loads((CONFIGS / "phi-4-mini" / "config.json").read_text())["rope_scaling"]
+    with pytest.raises(LaunchError, match=rf"`rope_scaling\.{message}"):
+        read_config(write_config(tmp_path, CONFIGS / "phi-4-mini", rope_scaling=rope | changes))
+
+
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
 @pytest.mark.parametrize(
     ("contents", "message"),

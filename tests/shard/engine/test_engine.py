@@ -12,7 +12,7 @@ from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from shoal_shard.engine.graphs import recorded_capture
 from shoal_shard.errors import LaunchError
 from tests.support.engine import LocalShard, random_prompt, request
-from tests.support.models import reference_greedy, reference_logits, save_small_model
+from tests.support.models import longrope, reference_greedy, reference_logits, save_small_model
 
 PROMPT = random_prompt(37)
 EVERYTHING = {
@@ -180,3 +180,17 @@ def test_a_model_whose_logits_are_not_finite_never_serves(tmp_path):
     (tmp_path / "broken").replace(tmp_path / "model.safetensors")
     with pytest.raises(LaunchError, match="not finite in warm-up"):
         LocalShard(tmp_path)
+
+
+@pytest.mark.parametrize("chunk", [7, 256])
+@pytest.mark.parametrize("context", [32, 33], ids=["short factors", "long factors"])
+def test_longrope_follows_the_launchs_context_and_not_the_chunks(tmp_path, context, chunk):
+    """In the twin that transformers runs, both lists hold the factors that the context should choose."""
+    settings, prompt = longrope(32), random_prompt(20)
+    folder, rope = save_small_model("phi3", tmp_path / "served", **settings), settings["rope_parameters"]
+    chosen = rope["long_factor" if context > 32 else "short_factor"]
+    rope.update(short_factor=chosen, long_factor=chosen)
+    twin = save_small_model("phi3", tmp_path / "twin", **settings)
+    shard = LocalShard(folder, context_length=context, chunked_prefill_size=chunk, page_size=4)
+    for _ in "computed", "from the prefix cache":
+        assert shard.run(request(prompt, 12))[0].tokens == reference_greedy(twin, prompt, 12)

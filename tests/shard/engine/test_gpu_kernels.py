@@ -40,6 +40,11 @@ def test_replayed_graphs_give_the_eager_tokens(small_model, family):
     assert_replayed_as_eager(small_model(family))
 
 
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_partial_rope_in_fused_checkpoints_gives_the_plain_tokens(small_model, quantization):
+    assert_replayed_as_eager(small_model("phi3", partial_rotary_factor=0.75), quantization=quantization)
+
+
 def test_windows_that_give_back_their_pages_leave_a_tree_of_drafts_as_it_is(windowed):
     flags = windowed.flags("STANDALONE", tree=True) | {"page_size": 4}
     answers = assert_replayed_as_eager(windowed.target, **flags)

@@ -24,7 +24,7 @@ from tests.support.forward import (
     plan_step,
     step_tensors,
 )
-from tests.support.models import FAMILIES, reference_greedy, reference_logits, save_small_model
+from tests.support.models import FAMILIES, longrope, reference_greedy, reference_logits, save_small_model
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 20}
 MODELS = {family: (family, {}) for family in FAMILIES} | {
@@ -35,6 +35,14 @@ MODELS = {family: (family, {}) for family in FAMILIES} | {
         "qwen3",
         WINDOW | {"attention_bias": True, "layer_types": ["sliding_attention", "full_attention"]},
     ),
+    # Launches here have a context of 128 and 70 tokens, so transformers takes the same LongRoPE factors.
+    "phi3 with short factors": ("phi3", longrope(128) | {"sliding_window": None, "num_key_value_heads": 6}),
+    "phi3 with long factors": ("phi3", longrope(32)),
+    "phi3 as phi-4-mini": (
+        "phi3",
+        longrope(32, pairs=6) | {"partial_rotary_factor": 0.75, "sliding_window": 1024, "tie_word_embeddings": True},
+    ),
+    "phi3 with half of each head rotated": ("phi3", {"partial_rotary_factor": 0.5}),
     "mixtral with a window": ("mixtral", {"sliding_window": 20}),
     "qwen3_moe with dense layers": (
         "qwen3_moe",
@@ -140,6 +148,18 @@ def test_each_rope_type_matches_transformers_in_every_spelling(tmp_path, kind):
         published = {"rope_theta": 500, "rope_scaling": {key: kind} | ROPES[kind], "torch_dtype": "float32"}
         write_config(tmp_path, tmp_path, rope_parameters=ABSENT, dtype=ABSENT, head_dim=ABSENT, **published)
         assert_matches_reference(chunked_logits(load(tmp_path)), reference)
+
+
+@pytest.mark.parametrize("kind", ["longrope", "su", "yarn"])
+def test_longrope_matches_transformers_in_every_published_spelling(folders, tmp_path, kind):
+    folder = folders["phi3 as phi-4-mini"]
+    factors = longrope(32, pairs=6)["rope_parameters"] | {"type": kind}
+    del factors["rope_type"]
+    published = {"rope_scaling": factors, "rope_theta": 10_000.0, "partial_rotary_factor": 0.75}
+    published |= {"auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}, "torch_dtype": "float32"}
+    write_config(tmp_path, folder, rope_parameters=ABSENT, dtype=ABSENT, **published)
+    (tmp_path / "model.safetensors").symlink_to(folder / "model.safetensors")
+    assert_matches_reference(chunked_logits(load(tmp_path)), reference_logits(tmp_path, TOKENS))
 
 
 @pytest.mark.parametrize("name", ["llama with biases", "deepseek_v3"])

@@ -29,6 +29,7 @@ AUTO_ROUND = CONFIGS.parent / "auto_round"
 DOWN = "model.layers.0.mlp.down_proj"
 # An MLP of three groups of 32, or of three blocks of which the last is partial. Heads of 16 start inside groups.
 ODD, WIDE = {"intermediate_size": 96}, {"intermediate_size": 328}
+PARTIAL_ROPE = {"partial_rotary_factor": 0.75}  # reorders the rows of a head, across words and blocks
 CASES = {
     "gptq": ("qwen2", ODD, gptq()),
     "gptq symmetric": ("llama", ODD | {"mlp_bias": True}, gptq(sym=True)),
@@ -41,6 +42,11 @@ CASES = {
     "fp8": ("mistral", WIDE, fp8()),
     "fp8 with true inverses": ("qwen2", ODD, gptqmodel_fp8()),
     "fp8 with named multipliers": ("qwen2", ODD, gptqmodel_fp8() | {"weight_scale_semantics": "multiplier"}),
+    "gptq fused": ("phi3", ODD, gptq()),
+    "act-order fused": ("phi3", PARTIAL_ROPE | ODD, gptq(desc_act=True)),
+    "awq fused": ("phi3", PARTIAL_ROPE | ODD, awq()),
+    "fp8 fused": ("phi3", WIDE, fp8()),
+    "fp8 fused with partial RoPE": ("phi3", PARTIAL_ROPE | WIDE, fp8((32, 32))),
     "gptq experts": ("mixtral", {}, gptq()),
     "act-order deepseek": ("deepseek_v3", {}, gptq(desc_act=True)),
     "awq deepseek": ("deepseek_v2", {}, awq()),
@@ -105,7 +111,10 @@ def test_the_twins_of_auto_round_are_near_the_weights_that_it_was_given(name, tm
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
-@pytest.mark.parametrize(("family", "overrides"), [("mistral", WIDE), ("granitemoe", WIDE), ("deepseek_v3", {})])
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [("mistral", WIDE), ("phi3", PARTIAL_ROPE | WIDE), ("granitemoe", WIDE), ("deepseek_v3", {})],
+)
 def test_fp8_on_loading_gives_the_same_model_on_any_ranks(small_model, tmp_path, family, overrides, ranks):
     folder = small_model(family, **overrides)
     _, twin = save_quantized(folder, tmp_path, fp8(), layers=f"^(?!.*kv_b_proj).*{PROJECTIONS}")
