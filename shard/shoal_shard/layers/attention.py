@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal_kernels.interface import AttentionShape, QKNorm
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.split import Share, split_heads
 from shoal_shard.layers.cache import Paged
 from shoal_shard.layers.linear import Linear, Projection, locate_projections
-from shoal_shard.layers.module import Module
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.rotary import Rotary
@@ -21,7 +20,7 @@ from shoal_shard.layers.stream import Normed
 DUMMY_OUTPUT_GAIN = 0.05
 
 
-class Attention(Module):
+class Attention(nn.Module):
     """`names` are those of the query, key, value and output projections, and `qk_norm` those of two per-head norms."""
 
     def __init__(

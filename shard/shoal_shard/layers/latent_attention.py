@@ -1,6 +1,6 @@
 """Multi-head latent attention. Ranks split the heads, and each keeps the whole latent of every token."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal_kernels.interface import AttentionShape, LatentShape
 from shoal_shard.checkpoint.config import ModelConfig
@@ -8,7 +8,6 @@ from shoal_shard.config.split import Share, split
 from shoal_shard.layers.attention import DUMMY_OUTPUT_GAIN
 from shoal_shard.layers.cache import Paged
 from shoal_shard.layers.linear import Linear, Projection, Unpacked
-from shoal_shard.layers.module import Module
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.rotary import Rotary
@@ -18,7 +17,7 @@ from shoal_shard.layers.stream import Normed, Stream
 LATENT_NORM_EPS = 1e-6  # whatever `rms_norm_eps` says, as in DeepSeek's code
 
 
-class LatentAttention(Module):
+class LatentAttention(nn.Module):
     """Its weights have DeepSeek's names in every family. Without `query_rank`, one matrix makes the queries."""
 
     def __init__(

@@ -1,18 +1,17 @@
 """The gated feed-forward block, split by width over the ranks of a pod."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.split import Share, spread
 from shoal_shard.layers.linear import Linear, locate_projections
-from shoal_shard.layers.module import Module
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.step import Step
 from shoal_shard.layers.stream import Normed
 
 
-class GatedMLP(Module):
+class GatedMLP(nn.Module):
     """`names` are those of the gate, up and down projections. A narrow one leaves the last ranks nothing."""
 
     def __init__(

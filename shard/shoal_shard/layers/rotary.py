@@ -4,11 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from shoal_shard.checkpoint.config import ModelConfig
-from shoal_shard.layers.module import Module
 from shoal_shard.layers.parts import Parts
 
 
-class Rotary(Module):
+class Rotary(nn.Module):
     cos_sin: Tensor  # [row_length, cos | sin] in float32
 
     def __init__(self, parts: Parts, config: ModelConfig) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from torch import Tensor, nn
 
 from shoal_shard.config.split import Share
-from shoal_shard.layers.module import Module
 
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 
@@ -42,7 +41,7 @@ class Slice:
         return replace(self, block=tuple(Share(0, 0, share.total) for share in self.block), target=self.target[:0])
 
 
-class Stored(Module):
+class Stored(nn.Module):
     """A layer that takes part in loading."""
 
     def slices(self) -> Iterator[Slice]:

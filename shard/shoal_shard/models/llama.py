@@ -9,7 +9,6 @@ from shoal_shard.checkpoint.config import Flag, ModelConfig
 from shoal_shard.layers.attention import Attention
 from shoal_shard.layers.latent_attention import LatentAttention
 from shoal_shard.layers.mlp import GatedMLP
-from shoal_shard.layers.module import Module
 from shoal_shard.layers.moe import MixtureOfExperts
 from shoal_shard.layers.norm import RMSNorm
 from shoal_shard.layers.parts import Parts
@@ -30,7 +29,7 @@ class LlamaConfig(ModelConfig):
     mlp_bias: Flag
 
 
-class LlamaLayer(Module):
+class LlamaLayer(nn.Module):
     def __init__(
         self,
         parts: Parts,

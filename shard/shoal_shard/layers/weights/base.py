@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal_kernels.matrix import Matrix
 from shoal_shard.checkpoint.packing import NARROWEST_BLOCK, WIDEST_BLOCK
 from shoal_shard.config.split import Share
 from shoal_shard.errors import LaunchError
-from shoal_shard.layers.module import Module
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.slices import Slice
 
@@ -57,7 +56,7 @@ class Source:
         return slice(self.first_row, self.first_row + self.outputs.size)
 
 
-class Weight(Module):
+class Weight(nn.Module):
     cut: Cut
     matrix: Matrix
 
