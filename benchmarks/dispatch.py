@@ -1,4 +1,4 @@
-"""A router's CPU time to deal one step's tokens out to their streams: `python -m benchmarks.dispatch`.
+"""A router's CPU time to hand one step's tokens to their streams: `python -m benchmarks.dispatch`.
 
 The streams are waiting for their turns to write, as nearly all of a busy router's are.
 """

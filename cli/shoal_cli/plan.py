@@ -102,8 +102,8 @@ def _draw(plan: MemoryPlan, remedies: list[Remedy]) -> None:
     for index, rank in enumerate(plan.ranks):
         heading, *details = map(printable, describe_rank(index, rank))
         console.print(Text(heading), _bar(rank, full_bytes), *map(Text, details), sep="\n")
-    verdict = [describe_pool(plan)] if plan.fits else [str(plan.refusal), *describe_remedies(remedies)]
-    console.print(Text("\n".join(["", *plan.notes, *verdict])))
+    summary = [describe_pool(plan)] if plan.fits else [str(plan.refusal), *describe_remedies(remedies)]
+    console.print(Text("\n".join(["", *plan.notes, *summary])))
 
 
 def _bar(rank: RankPlan, full_bytes: int) -> Text:

@@ -81,7 +81,7 @@ def _part_rules(
     # Text matches no special token, so those that begin the reasoning or end the output have to be named.
     known_ids = (id_ for id_ in sampling.stop_token_ids if 0 <= id_ < model.info.vocab_size)
     named = {tokenizer.marker_id(THINK), *tokenizer.special_ids(sampling.stop)}
-    named |= {id_ for id_ in known_ids if not tokenizer.visible_pieces[id_]}
+    named |= {id_ for id_ in known_ids if not tokenizer.visible_bytes[id_]}
     named -= {*model.info.eos_token_ids, *map(tokenizer.marker_id, ends.values())}
     parts += sorted(f"TEXT <[{id_}]>" for id_ in named if id_ is not None)
     return [f"part: {' | '.join(parts)}", *free_text_rules(ends, tokenizer, not_starting=bare)]

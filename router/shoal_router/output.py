@@ -22,7 +22,7 @@ class Output:
         self.request = request = prepared.shard_request
         self._tokenizer = tokenizer
         after, tags = () if prepared.is_chat else request.prompt_ids, prepared.markup.tags
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, after, tokenizer.pieces_showing(tags))
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, after, tokenizer.bytes_showing(tags))
         self._answer = Answer(prepared.markup, prepared.stop)
         self.index, self._owes_echo = prepared.index, prepared.echo
         self._has_stop_strings, self._continuous_usage = bool(prepared.stop), prepared.continuous_usage

@@ -1,4 +1,4 @@
-"""The plan's verdicts on published models, against figures from real machines."""
+"""The plan's answers for published models, against figures from real machines."""
 
 import json
 

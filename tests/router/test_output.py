@@ -76,7 +76,7 @@ def test_random_bytes_decode_as_the_library_decodes_them():
 
 def test_endless_invalid_utf8_is_not_held_back(pair):
     tokenizer, _ = pair
-    lead_byte = next(token_id for token_id in range(300) if tokenizer.pieces[token_id] == b"\xf0")
+    lead_byte = next(token_id for token_id in range(300) if tokenizer.token_bytes[token_id] == b"\xf0")
     detokenizer = Detokenizer(tokenizer)
     assert [detokenizer.add(lead_byte) for _ in range(1000)] == ["", *"\ufffd" * 999]
     assert detokenizer.flush() == "\ufffd"

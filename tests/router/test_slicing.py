@@ -52,7 +52,7 @@ def test_a_long_reply_is_made_as_it_is_written_and_equals_the_plain_json():
     assert written.decode() == json.dumps(reply(lambda items, _: list(items), list))
 
 
-def test_a_step_of_slow_tokens_is_dealt_out_over_several_turns_and_cancels_nothing_that_has_ended():
+def test_a_step_of_slow_tokens_is_handed_out_over_several_turns_and_cancels_nothing_that_has_ended():
     async def work():
         requests = Multiplexer()
 

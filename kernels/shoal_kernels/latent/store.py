@@ -38,7 +38,7 @@ def _latent_rope_and_store(
     HEADS: tl.constexpr, WIDTH: tl.constexpr, LATENT: tl.constexpr, ROTARY: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_LATENT: tl.constexpr, BLOCK_PAIRS: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
-    """A token's first program fills its row of the cache, and each of the others turns a block of its queries."""
+    """A token's first program fills its row of the cache, and each of the others rotates a block of its queries."""
     pdl_wait(launch_pdl)
     token, pair = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_PAIRS)[None, :]
     paired = pair < ROTARY // 2

@@ -10,14 +10,14 @@ def rope_and_store(
 ) -> Tensor:
     kv_heads, head_dim = cache.shape[-2:]
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
-    turning, values = qkv.unflatten(1, (-1, head_dim)).split_with_sizes([heads + kv_heads, kv_heads], dim=1)
+    qk, values = qkv.unflatten(1, (-1, head_dim)).split_with_sizes([heads + kv_heads, kv_heads], dim=1)
     if norm is not None:
-        queries, keys = turning.split_with_sizes([heads, kv_heads], dim=1)
+        queries, keys = qk.split_with_sizes([heads, kv_heads], dim=1)
         normed = rms_norm(queries, norm.query_weight, norm.eps), rms_norm(keys, norm.key_weight, norm.eps)
-        turning = torch.cat(normed, dim=1)
+        qk = torch.cat(normed, dim=1)
 
     cos, sin = cos_sin.index_select(0, positions).view(-1, 1, 2, head_dim // 2).unbind(2)
-    low, high = turning.chunk(2, dim=2)
+    low, high = qk.chunk(2, dim=2)
     rotated = torch.cat([(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)], dim=2)
     queries, keys = rotated.to(qkv.dtype).split_with_sizes([heads, kv_heads], dim=1)
 

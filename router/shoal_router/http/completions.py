@@ -11,7 +11,7 @@ from shoal_router.http.writing import array
 from shoal_router.json_objects import Json
 from shoal_router.model import ServedModel
 from shoal_router.text.detokenizer import Detokenizer
-from shoal_router.text.tokenizer import Pieces, Tokenizer
+from shoal_router.text.tokenizer import TokenBytes, Tokenizer
 
 _JOIN_TOKENS = 1024  # A join of bytes takes scratch memory for each, which is slow to get in bulk.
 
@@ -19,11 +19,14 @@ _JOIN_TOKENS = 1024  # A join of bytes takes scratch memory for each, which is s
 class _Offsets:
     """Where each token starts in a choice's text. The tokens of one character all start at that character."""
 
-    def __init__(self, tokenizer: Tokenizer, pieces: Pieces, after: Sequence[int] = (), length: int = 0) -> None:
-        self._detokenizer, self._pieces, self._length = Detokenizer(tokenizer, after, pieces), pieces, length
+    def __init__(
+        self, tokenizer: Tokenizer, token_bytes: TokenBytes, after: Sequence[int] = (), length: int = 0
+    ) -> None:
+        self._detokenizer = Detokenizer(tokenizer, after, token_bytes)
+        self._token_bytes, self._length = token_bytes, length
 
     def add(self, token_id: int) -> int:
-        piece = self._pieces[token_id]
+        piece = self._token_bytes[token_id]
         if piece and not 0x80 <= piece[0] < 0xC0:  # It continues no character, so an unfinished one is over.
             self._length += len(self._detokenizer.flush())
         start = self._length
@@ -51,7 +54,7 @@ class CompletionReply(OpenAiReply):
         if not self._options.logprobs:
             return {"text": echo + response.text, "logprobs": None}
         if prompt_ids and tokenizer:
-            self._offsets[response.index] = _Offsets(tokenizer, tokenizer.visible_pieces, prompt_ids, len(echo))
+            self._offsets[response.index] = _Offsets(tokenizer, tokenizer.visible_bytes, prompt_ids, len(echo))
         token_ids = response.token_ids[:]
         starts = map(self._offsets[response.index].add, token_ids) if tokenizer else repeat(0, len(token_ids))
         unscored = [None] if echoed_ids else []  # Nothing comes before the first token.
@@ -75,14 +78,14 @@ class CompletionReply(OpenAiReply):
             return "", repeat(0, len(token_ids))
         if self._options.echoed_texts:
             return self._options.echoed_texts[prompt], self._text_starts[prompt] if self._options.logprobs else ()
-        decode = Detokenizer(tokenizer, pieces=tokenizer.pieces).add
+        decode = Detokenizer(tokenizer, token_bytes=tokenizer.token_bytes).add
         text = "".join(decode(*token_ids[at : at + _JOIN_TOKENS]) for at in range(0, len(token_ids), _JOIN_TOKENS))
-        return text, map(_Offsets(tokenizer, tokenizer.pieces).add, token_ids)
+        return text, map(_Offsets(tokenizer, tokenizer.token_bytes).add, token_ids)
 
     def _name(self, token_id: int) -> str:
         """A token that is no text by itself is spelt as OpenAI spells it."""
         text = self._token(token_id)
-        if "\ufffd" in text and self._tokenizer and (piece := self._tokenizer.pieces[token_id]) != text.encode():
+        if "\ufffd" in text and self._tokenizer and (piece := self._tokenizer.token_bytes[token_id]) != text.encode():
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
         return text
 

@@ -128,7 +128,7 @@ class ChatReply(OpenAiReply):
         return {"content": array(entries, len(tokens)), "refusal": None}
 
     def _entry(self, scored: TokenLogprob) -> Json:
-        piece = list(self._tokenizer.pieces[scored.token_id]) if self._tokenizer else None
+        piece = list(self._tokenizer.token_bytes[scored.token_id]) if self._tokenizer else None
         return {"token": self._token(scored.token_id), "logprob": finite(scored.logprob), "bytes": piece}
 
 

@@ -16,7 +16,7 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class Pieces(dict[int, bytes]):
+class TokenBytes(dict[int, bytes]):
     """The bytes that each token adds in the middle of a text, worked out the first time that it is seen."""
 
     def __init__(self, pipeline: tokenizers.Tokenizer, hidden: Sequence[int] = ()) -> None:
@@ -55,9 +55,9 @@ class Tokenizer:
         added = self._pipeline.get_added_tokens_decoder()
         self._added_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
         self._special_ids = [id_ for id_, token in added.items() if token.special]
-        self._pieces_by_tags: dict[tuple[str, ...], Pieces] = {}
-        self.pieces = Pieces(self._pipeline)
-        self.visible_pieces = self.pieces_showing(())
+        self._bytes_by_tags: dict[tuple[str, ...], TokenBytes] = {}
+        self.token_bytes = TokenBytes(self._pipeline)
+        self.visible_bytes = self.bytes_showing(())
         # SentencePiece puts a space before a text when encoding, and takes it off again when decoding.
         decoder = self._pipeline.decoder
         self.drops_first_space: bool = decoder is None or decoder.decode(["▁a"]) == "a"
@@ -66,12 +66,12 @@ class Tokenizer:
         """Serializing the pipeline anew would hold the GIL for long."""
         return Tokenizer, self._arguments
 
-    def pieces_showing(self, tags: tuple[str, ...]) -> Pieces:
+    def bytes_showing(self, tags: tuple[str, ...]) -> TokenBytes:
         """Special tokens are hidden, but for those that spell one of `tags`."""
-        if tags not in self._pieces_by_tags:
-            pieces = self._pieces_by_tags[tags] = Pieces(self._pipeline, hidden=self._special_ids)
-            pieces.update({self._added_ids[tag]: tag.encode() for tag in tags if tag in self._added_ids})
-        return self._pieces_by_tags[tags]
+        if tags not in self._bytes_by_tags:
+            token_bytes = self._bytes_by_tags[tags] = TokenBytes(self._pipeline, hidden=self._special_ids)
+            token_bytes.update({self._added_ids[tag]: tag.encode() for tag in tags if tag in self._added_ids})
+        return self._bytes_by_tags[tags]
 
     def special_ids(self, texts: Iterable[str]) -> list[int]:
         """The special tokens that are spelt as one of `texts`."""
@@ -104,7 +104,7 @@ class Tokenizer:
         return self._encode(text, add_special_tokens=False)
 
     def token_text(self, token_id: int) -> str:
-        return self.pieces[token_id].decode(errors="replace")
+        return self.token_bytes[token_id].decode(errors="replace")
 
     def _doubles_bos(self, prompt: str, token_ids: list[int]) -> bool:
         """A prompt that its sender has already templated brings its own BOS."""

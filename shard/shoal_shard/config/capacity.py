@@ -17,7 +17,7 @@ class Capacity:
     page_size: int
     buckets: tuple[int, ...]  # the batch sizes that have a graph, ascending
     drafts: DraftShape | None = None
-    token_buckets: tuple[int, ...] = ()  # the token counts that have a pass captured in pieces, ascending
+    token_buckets: tuple[int, ...] = ()  # the token counts that have a piecewise graph, ascending
     windows: Windows = (None,)
 
     @property

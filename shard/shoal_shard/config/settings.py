@@ -78,7 +78,7 @@ class Topology:
     ] = False
     ep_size: Annotated[
         int,
-        "Deal a layer's experts out to this many teams of ranks; a divisor of --tp. Each team splits its own by width.",
+        "Divide a layer's experts among this many groups of ranks; a divisor of --tp. A group splits its own by width.",
         "--ep",
         "--expert-parallel-size",
     ] = 1
@@ -162,7 +162,8 @@ class Limits:
         int | None, "The most tokens in one request. Default: the model's, shortened if the pool is smaller."
     ] = None
     max_total_tokens: Annotated[
-        int | None, "The most tokens that the KV pool keeps in every layer. Default: what memory allows."
+        int | None,
+        "The KV pool's size, in tokens that every layer keeps; sliding windows fit more. Default: what memory allows.",
     ] = None
     mem_fraction_static: Annotated[float, "The share of each rank's free memory that Shoal may use."] = 0.9
     free_memory: Annotated[

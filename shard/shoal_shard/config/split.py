@@ -50,13 +50,15 @@ def spread(total: int, ranks: int, unit: int) -> list[Share]:
     return [Share(edges[rank], edges[rank + 1], total) for rank in range(ranks)]
 
 
-def split_experts(experts: int, width: int, ranks: int, teams: int, unit: int) -> list[tuple[Share, Share]]:
-    """Each rank's experts, and its columns of them. Neighbouring ranks form a team, which holds the same experts."""
-    if ranks % teams or teams > experts:
+def split_experts(experts: int, width: int, ranks: int, ep_size: int, unit: int) -> list[tuple[Share, Share]]:
+    """Each rank's experts, and its columns of them. The experts' width is split among neighbouring ranks."""
+    if ranks % ep_size or ep_size > experts:
         sizes = ", ".join(str(size) for size in range(1, min(ranks, experts) + 1) if ranks % size == 0)
-        raise LaunchError(f"--ep-size {teams} cannot divide {experts} experts among {ranks} ranks. Use one of {sizes}.")
-    columns = spread(width, ranks // teams, unit)
-    return [(held, own) for held in spread(experts, teams, 1) for own in columns]
+        raise LaunchError(
+            f"--ep-size {ep_size} cannot divide {experts} experts among {ranks} ranks. Use one of {sizes}."
+        )
+    columns = spread(width, ranks // ep_size, unit)
+    return [(held, own) for held in spread(experts, ep_size, 1) for own in columns]
 
 
 def split_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[Share, Share]]:

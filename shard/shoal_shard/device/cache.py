@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal_kernels.interface import AttentionBatch, AttentionShape, Kernels
 from shoal_shard.config.capacity import Capacity
-from shoal_shard.device.groups import deal
+from shoal_shard.device.groups import assign_groups
 from shoal_shard.layers.cache import CacheSpec, Paged, Shared, State, paged
 from shoal_shard.layers.step import Attend, LayerCache
 
@@ -45,7 +45,7 @@ def allocate(
 ) -> list[KVCache]:
     """Room for `pages` pages in every group, and for the padding's. A draft model lives in its target's pages."""
     layers = [layer for specs in models for layer in paged(specs)]
-    places = deal(layers, capacity.windows)
+    places = assign_groups(layers, capacity.windows)
     depths: dict[tuple[tuple[int, int, int], torch.dtype], int] = defaultdict(int)
     for layer, (_, place) in zip(layers, places, strict=True):
         depths[layer.token_shape, layer.dtype] = max(depths[layer.token_shape, layer.dtype], place + 1)

@@ -1,4 +1,4 @@
-"""Deals layers into groups, each of which has its own page table.
+"""Sorts layers into KV cache groups, each of which has its own page table.
 
 All groups draw on one pool, so that what a window gives back can hold a full layer's tokens. A page must therefore
 suit any group, and so the groups are made equally large: three window layers to each full one make four groups.
@@ -28,26 +28,26 @@ def choose_groups(layers: Sequence[Paged], context_length: int) -> Windows:
     return (None if None in counts else max(window for window in counts if window),)
 
 
-def deal(layers: Sequence[Paged], windows: Windows) -> list[tuple[int, int]]:
+def assign_groups(layers: Sequence[Paged], windows: Windows) -> list[tuple[int, int]]:
     """Each layer's group, and its place there among the layers that store the same shape of token.
 
     Neighbours stay together, so that a pass uses one group's planned attention after the other.
     """
     kinds = [(_kept(layer, windows), layer.token_shape, layer.dtype) for layer in layers]
     totals = Counter(kinds)
-    dealt: Counter[object] = Counter()
+    assigned: Counter[object] = Counter()
     places = []
     for layer, kind in zip(layers, kinds, strict=True):
         groups = [group for group, window in enumerate(windows) if window == kind[0]]
-        group = groups[dealt[kind] * len(groups) // totals[kind]]
-        places.append((group, dealt[group, layer.token_shape, layer.dtype]))
-        dealt.update([kind, (group, layer.token_shape, layer.dtype)])
+        group = groups[assigned[kind] * len(groups) // totals[kind]]
+        places.append((group, assigned[group, layer.token_shape, layer.dtype]))
+        assigned.update([kind, (group, layer.token_shape, layer.dtype)])
     return places
 
 
 def token_bytes(layers: Sequence[Paged], windows: Windows) -> int:
     """What a token takes while every group keeps it."""
-    places = deal(layers, windows)
+    places = assign_groups(layers, windows)
     stored = {
         (layer.token_shape, layer.dtype, place): layer.token_bytes
         for layer, (_, place) in zip(layers, places, strict=True)

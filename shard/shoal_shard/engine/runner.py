@@ -28,7 +28,7 @@ class _Work:
     forward: Work
     finish: Work  # sample, then settle
     settle: Work  # alone, after a sample with masks
-    captured: bool  # wholly, or the target's pass in pieces
+    captured: bool  # as whole graphs, or piecewise
 
 
 def _in_turn(first: Work, second: Work) -> Work:

@@ -44,8 +44,8 @@ class Attention(nn.Module):
         shares = split_heads(config.num_attention_heads, config.num_key_value_heads, self.group.size)
         heads, kv_heads = shares[self.group.rank]
         # A window that hides nothing is left out, since layers without one share a plan.
-        hiding = window if window and window < parts.row_length else None
-        self.shape = AttentionShape(heads.size, kv_heads.size, head_dim, scale or head_dim**-0.5, hiding)
+        masked_window = window if window and window < parts.row_length else None
+        self.shape = AttentionShape(heads.size, kv_heads.size, head_dim, scale or head_dim**-0.5, masked_window)
         self.cache = Paged(self.shape, parts.kv_dtype, kv_heads.total, window)
 
         hidden, queries, keys = Share.whole(config.hidden_size), heads.times(head_dim), kv_heads.times(head_dim)

@@ -1,6 +1,6 @@
 """A mixture of experts over the ranks of a pod.
 
-The ranks form `--ep-size` equal teams. Each team holds a run of the experts, and its ranks split those by width.
+The ranks form `--ep-size` equal groups. Each group holds a run of the experts, and its ranks split those by width.
 """
 
 from collections.abc import Iterator

@@ -17,8 +17,8 @@ class Rotary(nn.Module):
             # Float32 angles are what models were trained on; the host makes them the same for every device.
             frequencies, magnitude = _frequencies(config, parts.context_length)
             angles = torch.outer(torch.arange(parts.row_length, dtype=torch.float32), frequencies)
-            still = angles.new_zeros(parts.row_length, config.head_dim // 2 - len(frequencies))  # pairs that never turn
-            table.copy_(torch.cat([angles.cos() * magnitude, still.cos(), angles.sin() * magnitude, still], dim=1))
+            zeros = angles.new_zeros(parts.row_length, config.head_dim // 2 - len(frequencies))  # the unrotated pairs
+            table.copy_(torch.cat([angles.cos() * magnitude, zeros.cos(), angles.sin() * magnitude, zeros], dim=1))
         self.cos_sin = nn.Buffer(table)
 
 

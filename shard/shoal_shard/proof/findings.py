@@ -11,13 +11,13 @@ from shoal_shard.errors import LaunchError
 _OTHER_FLAGS = {
     "flashinfer": "--attention-backend triton",
     "graphs": "--disable-cuda-graph",
-    "pieces": "--disable-piecewise-cuda-graph",
+    "piecewise": "--disable-piecewise-cuda-graph",
 }
 
 
 @dataclass(frozen=True)
 class Result:
-    op: str  # one of --plain-ops, or "flashinfer", "graphs" or "pieces"
+    op: str  # one of --plain-ops, or "flashinfer", "graphs" or "piecewise"
     shape: str
     dtype: str
     where: str  # the rank and its card
@@ -31,7 +31,7 @@ class Result:
 
     @property
     def fault(self) -> str:
-        twin = "an eager step" if self.op in ("graphs", "pieces") else "its plain twin"
+        twin = "an eager step" if self.op in ("graphs", "piecewise") else "its plain twin"
         if self.raised:
             fault = f"It raised {self.raised}"
         elif math.isinf(self.error):
@@ -67,7 +67,7 @@ def remedy(settings: EngineSettings, ops: Sequence[str]) -> str:
     dropped = []
     if settings.kernels.attention_backend and {"attention", "flashinfer"} & {*ops}:
         dropped.append(f"--attention-backend {settings.kernels.attention_backend}")
-    if settings.graphs.enable_piecewise_cuda_graph and {"graphs", "pieces"} & {*ops}:
+    if settings.graphs.enable_piecewise_cuda_graph and {"graphs", "piecewise"} & {*ops}:
         dropped.append("--enable-piecewise-cuda-graph")
         dropped += ["--piecewise-cuda-graph-max-tokens"] * bool(settings.graphs.piecewise_cuda_graph_max_tokens)
     return " ".join(added) + (f" and leave out {' and '.join(dropped)}" if dropped else "")

@@ -25,14 +25,14 @@ _PROMPT_TOKENS = 3
 
 @dataclass(frozen=True)
 class Replay:
-    """A decode step padded to `bucket` requests. Without one, a prompt in pieces."""
+    """A decode step padded to `bucket` requests. Without one, a prompt in a piecewise graph."""
 
     prompt_tokens: int
     bucket: int | None
 
     @property
     def op(self) -> str:
-        return "graphs" if self.bucket else "pieces"
+        return "graphs" if self.bucket else "piecewise"
 
     @property
     def shape(self) -> str:

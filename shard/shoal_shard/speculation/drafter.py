@@ -12,7 +12,7 @@ class Drafter(Protocol):
         """Writes each row's drafts after its root in the row table, and their tree into `paths`, which holds
         `fixed_paths` until it does. `counts` is the number of rows on each shard of the pod."""
 
-    def absorb(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:
+    def extend(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:
         """Catches up with a step whose tokens are now in the row table, before the rows move on.
 
         `hidden` is the target's output for the step's tokens, with accepted paths moved to the front of their trees,

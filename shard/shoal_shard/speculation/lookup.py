@@ -28,5 +28,5 @@ class LookupDrafter:
         sources = continuations + self._levels % (roots[:, None] + 1 - continuations)
         tokens.index_put_((rows[:, None], roots[:, None] + self._nodes), tokens[rows[:, None], sources])
 
-    def absorb(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:
+    def extend(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:
         """The row table is all that it reads."""

@@ -45,7 +45,7 @@ class ModelDrafter:
         if model.reads_previous_hidden:
             self._at_roots = torch.zeros(len(table.tokens), config.hidden_size, dtype=parts.dtype, device=parts.device)
 
-    def absorb(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:
+    def extend(self, inputs: StepInputs, hidden: Tensor, last: Tensor) -> None:
         placement = place_tokens(inputs, self._table)
         step = build_step(inputs, placement, self._table, self._kv)
         if self._at_roots is None:

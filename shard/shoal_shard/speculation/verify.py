@@ -72,7 +72,7 @@ class SpeculativeDecoding(Decoding):
             self._append(inputs, rows[decodes:], ends[decodes:], drawn[inputs.decode_tokens :][:chunks])
             self._kept[decodes : len(rows), :1].zero_()
             self._kept[decodes : len(rows), 1:].fill_(-1)
-        self.drafter.absorb(inputs, self._hidden[: inputs.tokens], inputs.query_starts[1:] - rejected - 1)
+        self.drafter.extend(inputs, self._hidden[: inputs.tokens], inputs.query_starts[1:] - rejected - 1)
         self.table.advance(rows, ends - rejected)
 
     def accepted(self, requests: int) -> Tensor:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from shoal_kernels.interface import AttentionShape
-from shoal_shard.device.groups import choose_groups, deal, token_bytes
+from shoal_shard.device.groups import assign_groups, choose_groups, token_bytes
 from shoal_shard.layers.cache import Paged
 
 
@@ -27,7 +27,7 @@ def test_groups_are_few_and_cost_short_requests_little(windows, groups):
     model = layers(*windows)
     assert choose_groups(model, 8192) == groups
     assert 1 <= token_bytes(model, groups) / (len(windows) * 4096) <= 1.05
-    places = deal(model, groups)
+    places = assign_groups(model, groups)
     assert len(set(places)) == len(model)
     assert all(groups[group] in (window, None) for (group, _), window in zip(places, windows, strict=True))
 

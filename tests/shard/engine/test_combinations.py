@@ -22,7 +22,7 @@ FACTORS = {
     "layout": list(LAYOUTS),
     "cache kind": ["latent", "windowed"],
     "drafter": [None, "NGRAM", "STANDALONE", "NEXTN"],
-    "graphs": ["off", "padded", "recorded", "padded pieces", "recorded pieces"],
+    "graphs": ["off", "padded", "recorded", "padded piecewise", "recorded piecewise"],
     "load": [(1, 0), (3, 1), (5, 2)],
     "quantization": [None, "fp8"],
     "plain ops": ["", "linear sampling"],
@@ -113,7 +113,7 @@ def test_any_combination_gives_the_plain_answers(drafted, windowed, ranks, plain
         elif case["chunks"]:
             least_tokens = 44
     (tp, dp), plain = LAYOUTS[case["layout"]], plain(drafted.target, case["quantization"])
-    recorded, pieces = "recorded" in case["graphs"], "pieces" in case["graphs"]
+    recorded, piecewise = "recorded" in case["graphs"], "piecewise" in case["graphs"]
     settings = EngineSettings(
         str(drafted.target),
         device="cpu",
@@ -132,8 +132,8 @@ def test_any_combination_gives_the_plain_answers(drafted, windowed, ranks, plain
         disable_cuda_graph=case["graphs"] == "off",
         record_cpu_graphs=recorded,
         cuda_graph_bs=(4,) if recorded else (2, 8),
-        enable_piecewise_cuda_graph=pieces,
-        piecewise_cuda_graph_max_tokens=32 * dp if pieces else None,
+        enable_piecewise_cuda_graph=piecewise,
+        piecewise_cuda_graph_max_tokens=32 * dp if piecewise else None,
         **flags,
     )
     scripts, expected = [Script() for _ in range(dp)], {}
@@ -162,7 +162,7 @@ def test_any_combination_gives_the_plain_answers(drafted, windowed, ranks, plain
             )
     assert all(load.free_pages + load.cached_pages == load.total_pages for load in loads)
     assert all(bool(load.graph_steps) == (case["graphs"] != "off") for load in loads)
-    if pieces and case["load"] == (1, 0) and not case["cancels"]:  # Every step is small enough.
+    if piecewise and case["load"] == (1, 0) and not case["cancels"]:  # Every step is small enough.
         assert not any(load.eager_steps for load in loads)
     assert any(load.rejected_drafts for load in loads) == bool(case["drafter"])
     if case["preemption"] and case["load"] == (5, 2) and case["cache"]:

@@ -1,4 +1,4 @@
-"""Steps that hold prefill, captured in pieces."""
+"""Steps that hold prefill, captured as piecewise graphs."""
 
 import pytest
 import torch
@@ -67,7 +67,7 @@ def test_replayed_mixed_steps_give_the_tokens_and_logprobs_of_transformers(small
     for prompt in prompts:
         ids.append(shard.submit(request(prompt, 8, logprobs=True, prompt_logprobs=True)))
         shard.step()
-    shard.run()  # Five and six decodes fit no graph of their own, so those steps run in pieces too.
+    shard.run()  # Five and six decodes fit no graph of their own, so those steps run piecewise too.
 
     assert shard.load.eager_steps == len(calls) == 1
     for prompt, answer in zip(prompts, map(shard.answers.get, ids), strict=True):

@@ -68,18 +68,18 @@ def test_ranks_share_a_sizer_only_where_their_splits_are_equal(tmp_path):
         assert sizer.footprint(capacity) == RankSizer(config, None, parts, CPU).footprint(capacity)
 
 
-def test_pieces_are_planned_for_and_fewer_are_offered_where_they_do_not_fit(tmp_path):
+def test_piecewise_graphs_are_planned_for_and_fewer_are_offered_where_they_do_not_fit(tmp_path):
     config = read_config(write_config(tmp_path, CONFIGS / "qwen3-0.6b", num_hidden_layers=2))
     planner, flags = Planner(config, None, backend_for("cuda")), {"context_length": 2048, "mem_fraction_static": 1.0}
-    plain, pieces = (EngineSettings("model", enable_piecewise_cuda_graph=on, **flags) for on in (False, True))
-    without, needed = (planner.plan(each, [FreeMemory("gpu", 2**36, 0)]).ranks[0].need for each in (plain, pieces))
+    plain, piecewise = (EngineSettings("model", enable_piecewise_cuda_graph=on, **flags) for on in (False, True))
+    without, needed = (planner.plan(each, [FreeMemory("gpu", 2**36, 0)]).ranks[0].need for each in (plain, piecewise))
     # For 1,024 tokens: four indices, and in bfloat16 queries and results of 16 heads of 128 and a hidden state.
     assert needed.buffer_bytes - without.buffer_bytes == 1024 * (4 * 4 + (2 * 16 * 128 + 1024) * 2)
     assert needed.graph_bytes - without.graph_bytes > 1024 * 2 * 3072 * 2  # The MLP's gate and up, at least.
 
-    short = planner.plan(pieces, [FreeMemory("gpu", needed.fixed_bytes + 2048 * needed.kv_token_bytes - 1, 0)])
+    short = planner.plan(piecewise, [FreeMemory("gpu", needed.fixed_bytes + 2048 * needed.kv_token_bytes - 1, 0)])
     fewer = "--piecewise-cuda-graph-max-tokens 512 --enable-piecewise-cuda-graph"
-    assert fewer in [remedy.flags for remedy in planner.remedies(pieces, short)]
+    assert fewer in [remedy.flags for remedy in planner.remedies(piecewise, short)]
 
 
 def start_on_gpu(name):

@@ -133,7 +133,7 @@ def test_the_meta_device_bounds_a_forward_pass_closely(tmp_path, intermediate_si
 
 TREES = {"speculative_eagle_topk": 2, "speculative_num_steps": 2}
 LAUNCHES = {
-    "pieces": ("qwen3", {"enable_piecewise_cuda_graph": True}),
+    "piecewise": ("qwen3", {"enable_piecewise_cuda_graph": True}),
     "n-grams": ("mixtral", {"speculative_algorithm": "NGRAM", "tp": 2, **TREES}),
     "a draft model": ("llama", {"speculative_algorithm": "STANDALONE", **TREES}),
     "NextN in a pod": (

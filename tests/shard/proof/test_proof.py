@@ -160,7 +160,7 @@ def test_the_weights_that_the_trials_overwrote_are_the_checkpoints_afterwards(sm
             ["graphs"],
             "--disable-cuda-graph and leave out --enable-piecewise-cuda-graph",
         ),
-        ({}, ["pieces"], "--disable-piecewise-cuda-graph"),
+        ({}, ["piecewise"], "--disable-piecewise-cuda-graph"),
     ],
 )
 def test_the_advice_never_contradicts_a_flag_that_was_given(flags, ops, advice):
@@ -203,11 +203,11 @@ LATENT |= {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_pe
 LATENT |= {"num_key_value_heads": 4, "first_k_dense_replace": 0, "quantization_config": fp8()}
 TREES = {"speculative_eagle_topk": 2, "speculative_num_steps": 2}
 LAUNCHES = {
-    "fused, chained, FlashInfer, pieces": (
+    "fused, chained, FlashInfer, piecewise": (
         ("qwen3-0.6b", {}),
         {"enable_fused_projections": True, "enable_dependent_launch": True, "enable_piecewise_cuda_graph": True}
         | {"attention_backend": "flashinfer"},
-        {"norm-linear", "flashinfer", "pieces"},
+        {"norm-linear", "flashinfer", "piecewise"},
     ),
     "act-order, an FP8 cache, n-gram trees": (
         ("qwen3-0.6b", {"quantization_config": gptq(32, desc_act=True)}),

@@ -135,11 +135,11 @@ def test_warm_up_gives_the_drafts_head_each_class_of_sizes_that_kernels_compile_
 
 def test_one_graph_of_a_bucket_holds_the_drafts_catching_up_as_nccl_requires(drafted, monkeypatch):
     """Otherwise a shard with a grammar and one without would meet in a collective from different captures."""
-    runner, absorbed = LocalShard(drafted.target, context_length=16, **drafted.flags("NEXTN")).engine.runner, []
-    monkeypatch.setattr(runner.stages.decoding.drafter, "absorb", lambda *_: absorbed.append(1))
+    runner, extended = LocalShard(drafted.target, context_length=16, **drafted.flags("NEXTN")).engine.runner, []
+    monkeypatch.setattr(runner.stages.decoding.drafter, "extend", lambda *_: extended.append(1))
     with torch.inference_mode():
         runner.capture(2, lambda work: (work(), lambda: None)[1])
-    assert len(absorbed) == 1
+    assert len(extended) == 1
 
 
 def test_an_exported_nextn_folder_drafts_as_the_main_checkpoint_does(drafted, shard):
