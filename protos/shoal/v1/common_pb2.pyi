@@ -207,6 +207,7 @@ class StepMetadata(_message.Message):
     CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
     GRAPH_ELIGIBLE_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
+    MATCHES_FIELD_NUMBER: _builtins.int
     step_id: _builtins.int
     """Counts the pod's exchanges from 0, those in which nobody had work included."""
     shard: _builtins.int
@@ -229,6 +230,8 @@ class StepMetadata(_message.Message):
 
     drained: _builtins.bool
     """It has been told to stop and has nothing left. The pod ends when all say so."""
+    matches: _builtins.int
+    """With NGRAM, the decodes whose last tokens have occurred before. The pod drafts when enough of them have."""
     def __init__(
         self,
         *,
@@ -239,10 +242,11 @@ class StepMetadata(_message.Message):
         chunk_tokens: _builtins.int = ...,
         graph_eligible: _builtins.bool = ...,
         drained: _builtins.bool = ...,
+        matches: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_tokens", b"chunk_tokens", "chunks", b"chunks", "decodes", b"decodes", "drained", b"drained", "graph_eligible", b"graph_eligible", "shard", b"shard", "step_id", b"step_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_tokens", b"chunk_tokens", "chunks", b"chunks", "decodes", b"decodes", "drained", b"drained", "graph_eligible", b"graph_eligible", "matches", b"matches", "shard", b"shard", "step_id", b"step_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

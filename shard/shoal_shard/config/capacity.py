@@ -22,8 +22,13 @@ class Capacity:
 
     @property
     def width(self) -> int:
-        """The tokens that a decoding request brings to a step."""
+        """The most tokens that a decoding request brings to a step."""
         return self.drafts.nodes if self.drafts else 1
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Those that a step can have, widest first."""
+        return (self.width, 1) if self.drafts and self.drafts.needs_match else (self.width,)
 
     @property
     def most_new_tokens(self) -> int:

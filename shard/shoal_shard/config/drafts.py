@@ -5,6 +5,7 @@ from typing import Literal
 
 Algorithm = Literal["NEXTN", "STANDALONE", "NGRAM"]
 MAX_NODES = 63  # A tree's attention mask is one int64 for each query.
+SHORTEST_MATCH = 2  # tokens, for NGRAM to draft. docs/internals/speculation.md has the measurements.
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class DraftShape:
     def reach(self) -> int:
         """The KV slots that one step may write for a request, from its root on."""
         return max(self.nodes, 1 + (self.steps - 1) * self.topk)
+
+    @property
+    def needs_match(self) -> bool:
+        """A draft model has a guess in every step, and must see each to keep its KV. A lookup can sit one out."""
+        return self.algorithm == "NGRAM"
 
     @property
     def lookahead(self) -> int:

@@ -42,9 +42,9 @@ class Decoding:
         self._append(inputs, inputs.rows, ends, drawn[: len(ends)])
         self.table.advance(inputs.rows, ends)
 
-    def accepted(self, requests: int) -> Tensor | None:
-        """Which draws became new tokens, as `Outcome.kept` describes them. None stands for all."""
-        return None
+    def accepted(self, requests: int) -> dict[str, Tensor]:
+        """`Outcome.kept` and `Outcome.checked`, where there were drafts."""
+        return {}
 
     def _append(self, inputs: StepInputs, rows: Tensor, ends: Tensor, drawn: Tensor) -> None:
         """For requests that have one draw each."""

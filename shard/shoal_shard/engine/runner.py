@@ -15,7 +15,7 @@ from shoal_shard.engine.stages import Stages
 from shoal_shard.engine.transfer import Download, Mirror, PendingOutcome, upload
 from shoal_shard.scheduler.batch import Batch, Counts, Trees
 from shoal_shard.scheduler.rows import PADDING_ROW, Ints
-from shoal_shard.scheduler.shape import StepShape, shape_step
+from shoal_shard.scheduler.shape import StepShape, shape_step, step_width
 
 # Gives the bit masks of a batch's `masked_draws`. It is called once the forward pass is enqueued, and may wait.
 Masks = Callable[[Callable[[], Trees]], Ints]
@@ -42,23 +42,26 @@ class Runner:
         self.capacity = capacity
         self.shard = shard
         self._device = stages.logits.device
-        self._graphs: dict[int, _Work] = {}
+        self._graphs: dict[tuple[int, int], _Work] = {}  # by bucket and width
         self._graph_rows = Mirror(max(capacity.buckets, default=0), PADDING_ROW, self._device)
 
     def capture(self, bucket: int, capture: Capture) -> None:
-        """Captures the decode step for one batch size, on a batch that is all padding."""
-        capacity = self.capacity
-        shape = self._bucket_shape(bucket)
-        inputs = decode_inputs(self._graph_rows.tensor[:bucket], capacity.width, capacity.row_length, shape.drafting)
+        """Captures the decode steps for one batch size, on a batch that is all padding."""
+        for width in self.capacity.widths:
+            self._graphs[bucket, width] = self._captured(bucket, width, capture)
+
+    def _captured(self, bucket: int, width: int, capture: Capture) -> _Work:
+        shape = self._bucket_shape(bucket, width)
+        inputs = decode_inputs(self._graph_rows.tensor[:bucket], width, self.capacity.row_length, shape.drafting)
         eager = self._work(inputs, shape, None)
         forward, settle = capture(eager.forward), capture(eager.settle)
-        if self.stages.decoding.has_drafts:
+        if self.stages.decoding_for(inputs).has_drafts:
             # Settling runs the draft model. NCCL needs the whole pod to replay the same capture of that, whether or
             # not a shard has masks.
             draft, finish = capture(eager.draft), _in_turn(capture(partial(self.stages.sample, inputs)), settle)
         else:
             draft, finish = eager.draft, capture(eager.finish)
-        self._graphs[bucket] = _Work(inputs, draft, forward, finish, settle, captured=True)
+        return _Work(inputs, draft, forward, finish, settle, captured=True)
 
     def capture_piecewise(self, token_bucket: int, capture: Capture) -> None:
         """Captures the target's pass for any step of up to that many tokens."""
@@ -66,13 +69,13 @@ class Runner:
 
     def launch(self, batch: Batch, pod: tuple[Counts, ...], masks: Masks) -> PendingOutcome:
         stages, capacity = self.stages, self.capacity
-        shape = shape_step(pod, capacity.buckets, capacity.width)
+        shape = shape_step(pod, capacity.buckets, step_width(pod, capacity))
         if len(batch.write_indices):
             stages.table.write(*upload((batch.write_indices, batch.write_values), self._device))
         if shape.bucket is None:
             work = self._work(self._inputs(batch, shape), shape, shape.token_bucket(stages.piecewise.buckets))
         else:
-            work = self._graphs[shape.bucket]
+            work = self._graphs[shape.bucket, shape.width]
             self._graph_rows.show(batch.rows)
         inputs = work.inputs
         if any(counts.decodes for counts in pod):
@@ -96,20 +99,20 @@ class Runner:
         if len(batch.scored_draws):
             scores.insert(0, score_rows(logprobs, stages.drawn[scored_draws]))
         drawn = stages.drawn[: pod[self.shard].draws(inputs.width)]
-        return PendingOutcome(drawn, stages.decoding.accepted(len(batch.rows)), scores, work.captured)
+        return PendingOutcome(drawn, stages.decoding_for(inputs).accepted(len(batch.rows)), scores, work.captured)
 
     def rehearse(self, batch: Batch, bucket: int | None, *, captured: bool) -> Tensor:
         """Runs a step that every shard of the pod has alike, from its graphs or not, and returns its logits.
 
         Decodes are padded to `bucket` either way, so that both launch the same kernels.
         """
-        stages, width = self.stages, self.capacity.width
+        stages, width = self.stages, step_width((batch.counts,), self.capacity)
         if len(batch.write_indices):
             stages.table.write(*upload((batch.write_indices, batch.write_values), self._device))
         if bucket:
             self._graph_rows.show(batch.rows)
-            work = self._graphs[bucket]
-            work = work if captured else self._work(work.inputs, self._bucket_shape(bucket), None)
+            work = self._graphs[bucket, width]
+            work = work if captured else self._work(work.inputs, self._bucket_shape(bucket, width), None)
             work.draft()
         else:
             shape = shape_step((batch.counts,) * self.pod_shards, (), width)
@@ -120,15 +123,15 @@ class Runner:
         work.finish()
         return logits
 
-    def _bucket_shape(self, bucket: int) -> StepShape:
-        return shape_step((Counts(bucket, 0, 0),) * self.pod_shards, (bucket,), self.capacity.width)
+    def _bucket_shape(self, bucket: int, width: int) -> StepShape:
+        return shape_step((Counts(bucket, 0, 0),) * self.pod_shards, (bucket,), width)
 
     def _work(self, inputs: StepInputs, shape: StepShape, token_bucket: int | None) -> _Work:
         stages = self.stages
         settle = partial(stages.settle, inputs)
         return _Work(
             inputs,
-            draft=partial(stages.decoding.draft, inputs, shape.drafting),
+            draft=partial(stages.decoding_for(inputs).draft, inputs, shape.drafting),
             forward=partial(stages.forward, inputs, token_bucket),
             finish=_in_turn(partial(stages.sample, inputs), settle),
             settle=settle,
@@ -136,13 +139,13 @@ class Runner:
         )
 
     def _inputs(self, batch: Batch, shape: StepShape) -> StepInputs:
-        own, decodes, width = batch.counts, shape.padded[self.shard].decodes, self.capacity.width
+        own, decodes, width = batch.counts, shape.padded[self.shard].decodes, shape.width
         padded_rows = np.concatenate([batch.rows, np.full(decodes - own.decodes, PADDING_ROW, np.int32)])
         starts = np.concatenate(
             [np.zeros(1, np.int32), np.full(decodes, width, np.int32), batch.chunk_lengths]
         ).cumsum()
         rows, query_starts = upload((padded_rows, starts), self._device)
-        exact = decodes == own.decodes and width == 1
+        exact = decodes == own.decodes and not self.capacity.drafts  # A step in flight may accept any number of them.
         return StepInputs(
             rows=rows,
             query_starts=query_starts,
@@ -157,7 +160,7 @@ class Runner:
 
     def _read_trees(self, inputs: StepInputs) -> Callable[[], Trees]:
         """Starts the drafts on their way to the host ahead of the forward pass, which runs while masks are made."""
-        if not (trees := self.stages.decoding.trees(inputs)):
+        if not (trees := self.stages.decoding_for(inputs).trees(inputs)):
             return lambda: Trees([], [])
         download = Download(trees)
         return lambda: Trees(*(array.tolist() for array in download.wait()))

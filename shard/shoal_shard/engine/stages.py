@@ -31,6 +31,7 @@ class Stages:
     ) -> None:
         self.table = decoding.table
         self.decoding = decoding
+        self._plain = Decoding(self.table)
         self.piecewise = piecewise
         self._model = model
         self._kv = kv
@@ -40,11 +41,16 @@ class Stages:
         # By request, where the tokens that `forward` last ran end.
         self._ends = torch.zeros(capacity.running_requests, dtype=torch.int32, device=device)
 
+    def decoding_for(self, inputs: StepInputs) -> Decoding:
+        """A step without drafts is the same step as in a launch without speculation."""
+        return self.decoding if inputs.width > 1 else self._plain
+
     def forward(self, inputs: StepInputs, token_bucket: int | None) -> Tensor:
-        placement = self.decoding.arrange(inputs, place_tokens(inputs, self.table, self._ends[: len(inputs.rows)]))
+        decoding = self.decoding_for(inputs)
+        placement = decoding.arrange(inputs, place_tokens(inputs, self.table, self._ends[: len(inputs.rows)]))
         step = build_step(inputs, placement, self.table, self._kv)
         hidden: Tensor = self.piecewise.forward(step, token_bucket) if token_bucket else self._model(step)
-        self.decoding.observe(hidden)
+        decoding.observe(hidden)
         drawing = hidden
         if inputs.chunk_lengths:
             drawing = torch.cat([hidden[: inputs.decode_tokens], hidden[inputs.query_starts[inputs.decodes + 1 :] - 1]])
@@ -62,9 +68,9 @@ class Stages:
         ]
 
     def sample(self, inputs: StepInputs, allowed: Tensor | None = None) -> None:
-        draws = self.decoding.draws(inputs, self._ends[: len(inputs.rows)], allowed)
+        draws = self.decoding_for(inputs).draws(inputs, self._ends[: len(inputs.rows)], allowed)
         count = len(draws.rows)
         self.drawn[:count].copy_(self._kv.kernels.sample(self.logits[:count], self.table.sampling, draws))
 
     def settle(self, inputs: StepInputs) -> None:
-        self.decoding.settle(inputs, self._ends[: len(inputs.rows)], self.drawn)
+        self.decoding_for(inputs).settle(inputs, self._ends[: len(inputs.rows)], self.drawn)

@@ -58,13 +58,13 @@ class Download:
 
 
 class PendingOutcome:
-    def __init__(self, drawn: Tensor, kept: Tensor | None, scores: list[Tensor], from_graph: bool) -> None:
+    def __init__(self, drawn: Tensor, accepted: dict[str, Tensor], scores: list[Tensor], from_graph: bool) -> None:
         self.from_graph = from_graph
-        present = {"drawn": drawn, "kept": kept, "scores": torch.cat(scores) if scores else None}
+        present = {"drawn": drawn, **accepted, "scores": torch.cat(scores) if scores else None}
         self._tensors = {name: tensor for name, tensor in present.items() if tensor is not None}
         self._download = Download(list(self._tensors.values()))
 
     def wait(self) -> Outcome:
         arrays = dict(zip(self._tensors, self._download.wait(), strict=True))
-        kept = arrays["kept"].tolist() if "kept" in arrays else None
-        return Outcome(arrays["drawn"].tolist(), kept, arrays.get("scores", np.empty((0, 0), np.float32)))
+        kept, checked = (arrays[name].tolist() if name in arrays else None for name in ("kept", "checked"))
+        return Outcome(arrays["drawn"].tolist(), kept, arrays.get("scores", np.empty((0, 0), np.float32)), checked)

@@ -35,7 +35,10 @@ def warm_up(runner: Runner, token_counts: Sequence[int], capture: Capture, tick:
     smaller = [dummy_step(capacity, tokens) for tokens in sorted(sizes) if tokens < capacity.step_tokens]
     smaller += _drafting_steps(capacity, token_counts)
     largest = dummy_step(capacity, capacity.step_tokens)
-    slowest_s = _run(runner, [largest, *smaller, _batch(capacity, capacity.running_requests, [], masked=False)], tick)
+    steps = [largest, *smaller, _batch(capacity, capacity.running_requests, [], masked=False)]
+    if len(capacity.widths) > 1:
+        steps += [_without_drafts(step) for step in steps if step.counts.decodes]
+    slowest_s = _run(runner, steps, tick)
     if not capacity.token_buckets:
         return slowest_s
     # Only now, because a small step still runs kernel by kernel when another shard of the pod has a large one.
@@ -86,17 +89,26 @@ def _drafting_steps(capacity: Capacity, token_counts: Sequence[int]) -> list[Bat
 def _batch(capacity: Capacity, decodes: int, chunks: list[range], masked: bool) -> Batch:
     """Scores every draw. The first decode is at the end of the context, and the chunks cover the given positions."""
     roots = [capacity.context_length - 1, *[1] * decodes][:decodes]
+    rows = np.arange(1, decodes + len(chunks) + 1, dtype=np.int32)
     draws = np.arange(decodes * capacity.width + len(chunks), dtype=np.int32)
     return Batch(
         write_indices=draws[:0],
         write_values=draws[:0],
-        rows=np.arange(1, decodes + len(chunks) + 1, dtype=np.int32),
+        rows=rows,
         kv_lengths=np.array([root + capacity.reach for root in roots] + [chunk.stop for chunk in chunks], np.int32),
         chunk_lengths=np.array([len(chunk) for chunk in chunks], np.int32),
         masked_draws=draws if masked else draws[:0],
         scored_draws=draws,
         scored_tokens=np.arange(min(sum(map(len, chunks)), SCORED_AT_ONCE), dtype=np.int32),
+        matched_rows=rows[:decodes],
     )
+
+
+def _without_drafts(batch: Batch) -> Batch:
+    """The same requests, when none of them has a match."""
+    draws = len(batch.rows)
+    masked, scored = batch.masked_draws[:draws], batch.scored_draws[:draws]
+    return replace(batch, masked_draws=masked, scored_draws=scored, matched_rows=batch.rows[:0])
 
 
 def _admitted(batch: Batch, capacity: Capacity) -> Batch:

@@ -92,6 +92,6 @@ class RankSizer:
         """The kernels' workspace in the graphs' pool, and the driver's copy of each graph."""
         allowances, rows, (layers, *draft_layers) = self._traits.allowances, capacity.buckets[-1], self._layers
         layer_bytes = (layers + capacity.most_new_tokens * sum(draft_layers)) * allowances.graph_layer_bytes
-        driver_bytes = len(capacity.buckets) * (allowances.graph_bytes + layer_bytes)
+        driver_bytes = len(capacity.buckets) * len(capacity.widths) * (allowances.graph_bytes + layer_bytes)
         driver_bytes += len(capacity.token_buckets) * (layers + 1) * allowances.piece_bytes
         return self._workspace_bytes(capacity, rows * capacity.width, rows) + driver_bytes

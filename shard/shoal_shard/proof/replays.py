@@ -1,7 +1,7 @@
 """Runs the same step from its graphs and then kernel by kernel. Every rank must, since a step holds collectives."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 
 import numpy as np
@@ -29,6 +29,7 @@ class Replay:
 
     prompt_tokens: int
     bucket: int | None
+    matched: bool = True  # Otherwise NGRAM runs it without drafts.
 
     @property
     def op(self) -> str:
@@ -36,7 +37,9 @@ class Replay:
 
     @property
     def shape(self) -> str:
-        return f"a decode step of {self.bucket} requests" if self.bucket else f"a step of {self.prompt_tokens} tokens"
+        if not self.bucket:
+            return f"a step of {self.prompt_tokens} tokens"
+        return f"a decode step of {self.bucket} requests{'' if self.matched else ' without drafts'}"
 
     def error(self, runner: Runner) -> float:
         # The graphs go first, or one that wrote nothing would find the right answer in its buffers.
@@ -51,6 +54,7 @@ class Replay:
         prefill, decode = request_steps(runner.capacity, [self.prompt_tokens])
         logits = runner.rehearse(prefill, None, captured=captured and not self.bucket)
         if self.bucket:
+            decode = decode if self.matched else replace(decode, matched_rows=as_ints([]))
             logits = runner.rehearse(decode, self.bucket, captured=captured)
         stages = runner.stages
         return [logits.nan_to_num_(0, 0, 0), stages.drawn[: len(logits)].clone(), stages.table.computed[1:2].clone()]
@@ -60,7 +64,8 @@ def list_replays(capacity: Capacity) -> Iterator[Replay]:
     """The largest graph was captured first and the smallest last, in memory that they share."""
     longest = min(capacity.context_length - 1, capacity.prefill_tokens)
     for bucket in sorted({*capacity.buckets[:1], *capacity.buckets[-1:]}):
-        yield Replay(min(_PROMPT_TOKENS, longest), bucket)
+        for width in capacity.widths:
+            yield Replay(min(_PROMPT_TOKENS, longest), bucket, matched=width == capacity.width)
     if capacity.token_buckets:
         yield Replay(min(capacity.token_buckets[0], longest), None)
 
@@ -84,5 +89,5 @@ def request_steps(capacity: Capacity, prompt_lengths: Sequence[int], new_tokens:
     none = as_ints([])
     return (
         Batch(*writes.pairs(), rows, lengths, lengths, none, none, none),
-        Batch(none, none, rows, lengths + capacity.reach, none, none, none, none),
+        Batch(none, none, rows, lengths + capacity.reach, none, none, none, none, matched_rows=rows),
     )

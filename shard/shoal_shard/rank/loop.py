@@ -17,7 +17,7 @@ from shoal_shard.scheduler.inbox import Inbox
 from shoal_shard.scheduler.rows import Ints
 from shoal_shard.scheduler.scheduled import Scheduled
 from shoal_shard.scheduler.scheduler import Scheduler
-from shoal_shard.scheduler.shape import fits_a_graph
+from shoal_shard.scheduler.shape import fits_a_graph, step_width
 
 _HEARTBEAT_S = 0.5
 _GRAMMAR_POLL_S = 0.002
@@ -77,6 +77,8 @@ class Leader:
             pod = self._agree(scheduled.batch.counts)
         event, launched = RankEvent(), None
         if any(counts.requests for counts in pod):
+            if step_width(pod, self._runner.capacity) < scheduled.width:
+                scheduled = scheduled.without_drafts()
             with trace.launch():
                 self._peers.send(scheduled.batch, pod)
                 launched = scheduled, self._runner.launch(scheduled.batch, pod, partial(self._masks, scheduled))
@@ -103,12 +105,13 @@ class Leader:
             decodes=own.decodes,
             chunks=own.chunks,
             chunk_tokens=own.chunk_tokens,
+            matches=own.matches,
             graph_eligible=fits_a_graph(own, self._runner.capacity.buckets),  # deprecated
             drained=self.inbox.draining and not self.busy,
         )
         self._step_id += 1
         self._agreed = self._exchange(metadata)
-        return tuple(Counts(shard.decodes, shard.chunks, shard.chunk_tokens) for shard in self._agreed)
+        return tuple(Counts(shard.decodes, shard.chunks, shard.chunk_tokens, shard.matches) for shard in self._agreed)
 
     def _masks(self, scheduled: Scheduled, trees: Callable[[], Trees]) -> Ints:
         self._commit()  # What a grammar allows now depends on the tokens of the step before.

@@ -5,7 +5,7 @@ leader sends heartbeats, without which its peers would sit in one receive until 
 """
 
 from collections.abc import Iterator
-from dataclasses import astuple
+from dataclasses import astuple, fields
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ WAITS_FOR_PEERS = True  # A rank whose stack is in this module is not the one to
 # Peers cannot know a message's length, so it starts in a frame of fixed size. Decode steps fit in that one broadcast.
 _FRAME_INTS = 2048
 _END = -1
+_COUNTS = len(fields(Counts))
 
 
 class StepChannel:
@@ -50,8 +51,8 @@ class StepChannel:
             elif message[0] == _END:
                 return
             else:
-                counts, packed = np.split(message[1:], [3 * message[0]])
-                yield Batch.unpack(packed), tuple(Counts(*shard) for shard in counts.reshape(-1, 3).tolist())
+                counts, packed = np.split(message[1:], [_COUNTS * message[0]])
+                yield Batch.unpack(packed), tuple(Counts(*shard) for shard in counts.reshape(-1, _COUNTS).tolist())
 
     def receive_masks(self) -> Ints:
         return self._receive()

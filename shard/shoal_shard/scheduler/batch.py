@@ -1,13 +1,13 @@
 """One step as plain data: what the scheduler decided, and what the device answered."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal_shard.scheduler.rows import Ints
+from shoal_shard.scheduler.rows import Ints, as_ints
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Counts:
     decodes: int
     chunks: int
     chunk_tokens: int
+    matches: int = 0  # the decodes for which NGRAM expects to have drafts
 
     @property
     def requests(self) -> int:
@@ -37,14 +38,15 @@ class Batch:
     masked_draws: Ints  # those that a grammar constrains
     scored_draws: Ints  # those whose logprobs are wanted
     scored_tokens: Ints  # indices, among the chunks' tokens, of those whose next prompt token is to be scored
+    matched_rows: Ints = field(default_factory=lambda: as_ints([]))  # those of `Counts.matches`
 
     @cached_property
     def counts(self) -> Counts:
         chunks = len(self.chunk_lengths)
-        return Counts(len(self.rows) - chunks, chunks, sum(self.chunk_lengths.tolist()))
+        return Counts(len(self.rows) - chunks, chunks, sum(self.chunk_lengths.tolist()), len(self.matched_rows))
 
     def pack(self) -> Ints:
-        arrays = [getattr(self, field.name) for field in fields(self)]
+        arrays = [getattr(self, each.name) for each in fields(self)]
         return np.concatenate([np.array([len(array) for array in arrays], np.int32), *arrays])
 
     @classmethod
@@ -68,3 +70,4 @@ class Outcome:
     kept: list[list[int]] | None
     # For each of `scored_draws`, then each of `scored_tokens`: [logprob | top token ids | top logprobs].
     scores: NDArray[np.float32]
+    checked: list[int] | None = None  # With speculation: for each decode, how many drafts it had.

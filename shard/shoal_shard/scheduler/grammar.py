@@ -66,11 +66,11 @@ class Constraint:
             allow(mask, filter(self._longer_escape, self._spellings.in_patterns.continuations))
 
     def after_drafts(self, paths: Sequence[Sequence[int]], tokens: Sequence[int]) -> list["Constraint | None"]:
-        """The state at each node of a tree. None is a node that the grammar rules out, and that cannot be accepted."""
+        """The state at each node of a tree. None is a node without a draft, or one that the grammar rules out."""
         states: list[Constraint | None] = [self]
         for path, token in zip(paths[1:], tokens[1:], strict=True):
-            *_, parent, _ = (0, *(node for node in path if node >= 0))
-            state = states[parent]
+            nodes = 0, *(node for node in path if node >= 0)
+            state = states[nodes[-2]] if len(nodes) > 1 else None
             states.append(state and state._after(token))
         return states
 

@@ -5,6 +5,7 @@ from typing import Self
 
 from shoal.v1.shard_pb2 import ShardRequest, TokenSampling
 from shoal_shard.scheduler.grammar import Constraint
+from shoal_shard.scheduler.ngrams import Ngrams
 from shoal_shard.scheduler.outbox import Outbox
 from shoal_shard.scheduler.pages import Lease
 
@@ -25,6 +26,7 @@ class Request:
     cache_salt: str
 
     constraint: Constraint | None = None
+    ngrams: Ngrams = field(default_factory=Ngrams)
     started: bool = False
     ended: bool = False
 

@@ -1,6 +1,7 @@
 """A step as the scheduler keeps it: the batch for the device, and whose each part of it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -17,9 +18,15 @@ class Scheduled:
     batch: Batch
     drawing: list[Request]  # one for each of the batch's rows; only a last, unfinished chunk is missing
     constrained: list[int]  # where those with a grammar are in `drawing`
+    with_logprobs: list[int]  # likewise
     scored: list[Request]  # one for each of its `scored_tokens`
     decodes: int
     width: int
+
+    def without_drafts(self) -> Self:
+        """The same step at a width of 1, where each request has one draw. Its KV lengths stay upper bounds."""
+        batch = replace(self.batch, masked_draws=as_ints(self.constrained), scored_draws=as_ints(self.with_logprobs))
+        return replace(self, batch=batch, width=1)
 
     def draws_of(self, index: int) -> range:
         return _draws_of(index, self.decodes, self.width)
@@ -66,6 +73,8 @@ class BatchBuilder:
     def build(self, decoders: Decoders, rows: Ints, kv_lengths: Ints) -> Scheduled:
         decodes, width = len(rows), self._capacity.width
         drawing: list[Request] = decoders.requests.take(rows).tolist()
+        looked_up = drawing if len(self._capacity.widths) > 1 else []
+        matched_rows = [request.row for request in looked_up if request.ngrams.ends_in_a_match(request.tokens)]
         with_extras = decoders.with_extras(rows)
         if self._chunked:
             drawing += [request for request in self._chunked if request.decoding]
@@ -77,16 +86,18 @@ class BatchBuilder:
             return as_ints([draw for index in indices for draw in _draws_of(index, decodes, width)])
 
         constrained = [index for index in with_extras if drawing[index].constraint]
+        with_logprobs = [index for index in with_extras if drawing[index].logprobs]
         batch = Batch(
             *self.writes.pairs(),
             rows=rows,
             kv_lengths=kv_lengths,
             chunk_lengths=as_ints(self._chunk_lengths),
             masked_draws=draws(constrained),
-            scored_draws=draws([index for index in with_extras if drawing[index].logprobs]),
+            scored_draws=draws(with_logprobs),
             scored_tokens=as_ints(self._scored_tokens),
+            matched_rows=as_ints(matched_rows),
         )
-        return Scheduled(batch, drawing, constrained, self._scored, decodes, width)
+        return Scheduled(batch, drawing, constrained, with_logprobs, self._scored, decodes, width)
 
 
 def _draws_of(index: int, decodes: int, width: int) -> range:

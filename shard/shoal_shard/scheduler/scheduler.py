@@ -65,10 +65,10 @@ class Scheduler:
         """Hands a step's results to the outboxes, and returns the requests that it finished."""
         self._in_flight -= bool(scheduled.drawing)
         scores = hand_out_scores(scheduled, outcome.scores) if len(outcome.scores) else {}
-        if outcome.kept is None:
+        if self._capacity.drafts is None:
             finished = deliver(scheduled.drawing, outcome.drawn, iter(scores.values()))
         else:
-            finished = self._commit_runs(scheduled, outcome.drawn, outcome.kept, scores)
+            finished = self._commit_runs(scheduled, outcome, scores)
         for request in finished:
             self.remove(request)
         return finished
@@ -90,10 +90,9 @@ class Scheduler:
         decoders.computed.put(rows, computed + 1)
         return rows, kv_lengths
 
-    def _commit_runs(
-        self, scheduled: Scheduled, drawn: list[int], kept: list[list[int]], scores: dict[int, Score]
-    ) -> list[Request]:
+    def _commit_runs(self, scheduled: Scheduled, outcome: Outcome, scores: dict[int, Score]) -> list[Request]:
         """With speculation, a request gets its accepted drafts and the target's own token after them."""
+        drawn, kept, checked = outcome.drawn, outcome.kept, outcome.checked or []
         requests: list[Request] = []
         draws: list[int] = []
         verified = []
@@ -101,12 +100,12 @@ class Scheduler:
             if request.ended:
                 continue
             nodes = scheduled.draws_of(index)
-            run = [nodes[node] for node in kept[index] if node >= 0]
+            run = [nodes[node] for node in kept[index] if node >= 0] if kept else [*nodes]
             if request.decoding and len(run) > 1:
                 self._decoders.computed[request.row] += len(run) - 1
             requests += [request] * len(run)
             draws += run
-            verified.append((request, len(request.tokens), len(run) - 1, len(nodes) - 1))
+            verified.append((request, len(request.tokens), len(run) - 1, checked[index] if len(nodes) > 1 else 0))
         wanted_scores = (scores[draw] for draw in draws if draw in scores)
         finished = deliver(requests, [drawn[draw] for draw in draws], wanted_scores)
         for request, length, matched, drafts in verified:

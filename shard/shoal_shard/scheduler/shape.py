@@ -3,9 +3,12 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
+from shoal_shard.config.capacity import Capacity
 from shoal_shard.scheduler.batch import Counts
 
 _ONE_PADDING_ROW = Counts(1, 0, 0)
+# A wide step costs every request its drafts' tokens, and pays only those with a match.
+_DECODES_PER_MATCH = 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,14 @@ class StepShape:
 
 def fits_a_graph(counts: Counts, buckets: tuple[int, ...]) -> bool:
     return bool(buckets) and not counts.chunks and counts.decodes <= buckets[-1]
+
+
+def step_width(pod: tuple[Counts, ...], capacity: Capacity) -> int:
+    """The tokens that each decode brings. The whole pod has one width, so that its shards replay the same graph."""
+    if len(capacity.widths) == 1:
+        return capacity.width
+    decodes, matches = sum(counts.decodes for counts in pod), sum(counts.matches for counts in pod)
+    return capacity.width if matches and decodes <= matches * _DECODES_PER_MATCH else 1
 
 
 def shape_step(pod: tuple[Counts, ...], buckets: tuple[int, ...], width: int) -> StepShape:

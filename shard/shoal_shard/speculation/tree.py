@@ -3,6 +3,7 @@
 Node 0 is the root: the request's last real token. A tree is given by its paths, [requests, nodes, steps]: for each
 node, the nodes from depth 1 down to itself, padded with -1. Parents come before their children. While a step runs,
 node j's token and KV stand j places after the root's, and accepting moves one path into the places after the root.
+A later node with an empty path, like the root's, holds no draft. It only fills the step's static shape.
 """
 
 import torch

@@ -30,6 +30,7 @@ class SpeculativeDecoding(Decoding):
         rows, device = len(table.tokens) - 1, hidden.device
         self._paths = fixed_paths(shape).to(device).repeat(rows, 1, 1)
         self._kept = torch.zeros(rows, shape.steps + 1, dtype=torch.int64, device=device)
+        self._checked = torch.zeros(rows, dtype=torch.int64, device=device)
         self._padding_row = torch.full((1,), PADDING_ROW, dtype=torch.int32, device=device)
 
     def draft(self, inputs: StepInputs, drafting: tuple[int, ...]) -> None:
@@ -75,8 +76,8 @@ class SpeculativeDecoding(Decoding):
         self.drafter.extend(inputs, self._hidden[: inputs.tokens], inputs.query_starts[1:] - rejected - 1)
         self.table.advance(rows, ends - rejected)
 
-    def accepted(self, requests: int) -> Tensor:
-        return self._kept[:requests]
+    def accepted(self, requests: int) -> dict[str, Tensor]:
+        return {"kept": self._kept[:requests], "checked": self._checked[:requests]}
 
     def _accept(self, inputs: StepInputs, roots: Tensor, drawn: Tensor) -> Tensor:
         """Keeps each decode's accepted path, and returns how many new tokens that makes."""
@@ -84,6 +85,7 @@ class SpeculativeDecoding(Decoding):
         drawn = drawn[: inputs.decode_tokens].view_as(tokens)
         kept = accept(paths, tokens, drawn)
         self._kept[: inputs.decodes].copy_(kept)
+        self._checked[: inputs.decodes].copy_((paths[:, :, 0] >= 0).sum(1))
         rows, levels = inputs.rows[: inputs.decodes, None], torch.arange(kept.shape[1], device=kept.device)
         nodes = torch.where(kept >= 0, kept, levels)  # Past the path's end, everything stays where it is.
         self.table.tokens.index_put_((rows, roots[:, None] + levels + 1), drawn.gather(1, nodes))

@@ -36,6 +36,7 @@ FACTORS = {
 NEW_TOKENS = 22
 STEM = random_prompt(19)
 GRAMMAR = "start: /([a-z]{1,7} ){4,30}/"
+WORD_IDS = 259, 260, 261  # a space and a letter each
 
 
 def pairs_of(case):
@@ -94,6 +95,8 @@ def make_request(case, number, plain):
         sampling |= {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": number == 3}
     if case["grammar"] and number % 3:
         sampling |= {"grammar": GRAMMAR, "stop_token_ids": [2]}
+    if case["drafter"] == "NGRAM" and number != 4:  # Few tokens, and the grammar's, so that some pairs come again.
+        sampling |= {"logit_bias": dict.fromkeys(WORD_IDS, 30)}
     message = request(STEM + random_prompt(2 + 3 * number), NEW_TOKENS + number, **sampling)
     if case["stops"]:
         tokens = plain.run(message)[0].tokens

@@ -16,6 +16,7 @@ from shoal_shard.scheduler.inbox import Inbox
 from shoal_shard.scheduler.pages import PagePool
 from shoal_shard.scheduler.rows import RowLayout
 from shoal_shard.scheduler.scheduler import Scheduler
+from shoal_shard.scheduler.shape import step_width
 from tests.support.engine import Answer, collect, request
 
 VOCAB = 3  # So small that different requests often write the same pages.
@@ -55,7 +56,8 @@ class Device:
         return page, position % self.capacity.page_size
 
     def run(self, batch):
-        batch, width = Batch.unpack(batch.pack()), self.capacity.width
+        batch = Batch.unpack(batch.pack())
+        width = step_width((batch.counts,), self.capacity)
         assert len(set(batch.write_indices.tolist())) == len(batch.write_indices), "a scatter with duplicates races"
         assert batch.chunk_lengths.sum() <= self.capacity.prefill_tokens
         self.array[batch.write_indices] = batch.write_values
@@ -63,10 +65,10 @@ class Device:
         decodes, written, read, drawn, kept = batch.counts.decodes, set(), [], [], []
         for index, (row, bound) in enumerate(zip(batch.rows, batch.kv_lengths, strict=True)):
             start, verifying = computed[row], index < decodes
-            new_tokens = self.rng.randint(1, self.capacity.most_new_tokens) if verifying else 1
+            new_tokens = self.rng.randint(1, self.capacity.most_new_tokens) if verifying and width > 1 else 1
             end = start + (new_tokens if verifying else batch.chunk_lengths[index - decodes])
             reach = start + self.capacity.reach if verifying else end
-            assert reach <= bound if verifying and width > 1 else reach == bound
+            assert reach <= bound if verifying and self.capacity.drafts else reach == bound
             run = []
             for position in range(end - new_tokens + 1, end + 1):
                 run.append(next_token(tokens[row, :position].tolist()))
@@ -84,7 +86,7 @@ class Device:
             kept.append([*range(new_tokens), -1])
         assert all(self.slots[self.slot(*at)] == self.contents(*at) for at in read)
         scores = np.zeros((len(batch.scored_draws) + len(batch.scored_tokens), 3), np.float32)
-        return Outcome(drawn, kept if width > 1 else None, scores)
+        return Outcome(drawn, kept, scores, [width - 1] * decodes) if width > 1 else Outcome(drawn, None, scores)
 
     def contents(self, group, row, position):
         return group, self.fields["tokens"][row, : position + 1 + self.lookahead].tolist()
@@ -111,6 +113,8 @@ class Shard:
 
     def step(self):
         scheduled = self.scheduler.schedule()
+        if step_width((scheduled.batch.counts,), self.device.capacity) < scheduled.width:
+            scheduled = scheduled.without_drafts()
         launched = (scheduled, self.device.run(scheduled.batch)) if len(scheduled.batch.rows) else None
         self.batches += [scheduled.batch] if launched else []
         due, self.unread = (self.unread, launched) if self.overlap else (launched, None)
@@ -154,7 +158,9 @@ def test_random_arrivals_cancels_and_preemptions_never_leak_or_wrongly_share_a_p
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 4, 8])
     context = rng.choice([24, 40, 64])
-    drafts = rng.choice([None, None, DraftShape("NEXTN", 3, 1, 4), DraftShape("STANDALONE", 3, 3, 5)])
+    drafts = rng.choice(
+        [None, None, DraftShape("NEXTN", 3, 1, 4), DraftShape("STANDALONE", 3, 3, 5), DraftShape("NGRAM", 3, 1, 4)]
+    )
     rows, chunk = rng.choice([1, 4, 8]), rng.choice([1, 5, 16, 100])
     windows = rng.choice([(1,), (6,), (8, 8, 8, None), (None, 3), (5, None, 13, None)]) if windowed else (None,)
     shard = Shard(context // page_size, page_size, rows, chunk, seed % 5 > 0, seed % 3 > 0, drafts, windows=windows)
