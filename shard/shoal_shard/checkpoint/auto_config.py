@@ -7,12 +7,18 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from shoal._child import Child, Link
+from shoal_shard.host.record import ask_transformers
 
 # Maps a `model_type` and its stated keys to all of its keys, or to why transformers refuses them.
 Resolve = Callable[[str, dict[str, Any]], dict[str, Any] | str]
 
 
 def resolve_here(model_type: str, stated: dict[str, Any]) -> dict[str, Any] | str:
+    resolved: dict[str, Any] | str = ask_transformers(_resolve, model_type, stated)
+    return resolved
+
+
+def _resolve(model_type: str, stated: dict[str, Any]) -> dict[str, Any] | str:
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig
 
@@ -39,6 +45,6 @@ def resolver_process() -> Iterator[Resolve]:
 def main(link: Link) -> None:
     gc.disable()
     sys.modules["torch"] = None  # type: ignore[assignment]  # Otherwise transformers imports it too.
-    resolve_here("llama", {"hidden_size": 2, "num_attention_heads": 1})  # so that the imports are done when it is asked
+    _resolve("llama", {"hidden_size": 2, "num_attention_heads": 1})  # so that the imports are done when it is asked
     while True:
-        link.send(resolve_here(*link.receive()))
+        link.send(_resolve(*link.receive()))

@@ -19,13 +19,18 @@ from shoal_shard.scheduler.outbox import Outbox
 from shoal_shard.scheduler.request import Request
 from shoal_shard.scheduler.rows import RowLayout, RowWrites
 
+_SHORT_TOKENS = 16
 
-def warm_up(runner: Runner, token_counts: Sequence[int], capture: Capture, tick: Callable[[], None]) -> float:
+
+def warm_up(
+    runner: Runner, token_counts: Sequence[int], capture: Capture, tick: Callable[[], None], short: bool = False
+) -> float:
     """Captures the graphs too. Returns the seconds that the slowest step took.
 
-    `token_counts` holds a size of step from each class that the kernels compile a variant for.
+    `token_counts` holds a size of step from each class that the kernels compile a variant for. If `short`, every
+    graph is still captured and every kind of step still runs, but for two short requests.
     """
-    capacity = runner.capacity
+    capacity = _shortened(runner.capacity) if short else runner.capacity
     # Largest first, so that the smaller graphs fit in the memory that it leaves in their pool.
     for bucket in reversed(capacity.buckets):
         runner.capture(bucket, capture)
@@ -61,6 +66,15 @@ def dummy_step(capacity: Capacity, tokens: int) -> Batch:
     chunks = [range(max(longest - prefill + spent, 0), longest) for spent in range(0, prefill, longest)][:rows]
     more = -(-(tokens - prefill) // capacity.width)
     return _batch(capacity, min(more, rows - len(chunks)), chunks, masked=True)
+
+
+def _shortened(capacity: Capacity) -> Capacity:
+    return replace(
+        capacity,
+        context_length=min(capacity.context_length, _SHORT_TOKENS),
+        prefill_tokens=min(capacity.prefill_tokens, _SHORT_TOKENS),
+        running_requests=min(capacity.running_requests, 2),
+    )
 
 
 def _run(runner: Runner, batches: Sequence[Batch], tick: Callable[[], None]) -> float:

@@ -1,9 +1,12 @@
 """The table of rotary position embeddings that all of a model's layers share."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from shoal_shard.checkpoint.config import ModelConfig
+from shoal_shard.host.record import ask_transformers
 from shoal_shard.layers.parts import Parts
 
 
@@ -28,13 +31,21 @@ def _frequencies(config: ModelConfig, context_length: int) -> tuple[Tensor, floa
     transformers lets some types change with the length of the sequence so far. Here they follow the launch's context,
     so that a token's keys do not depend on how its prompt was chunked or cached.
     """
+    rope, sizes = config.rope_parameters, ("head_dim", "hidden_size", "num_attention_heads", "max_position_embeddings")
+    listed, magnitude = ask_transformers(
+        _initialize, rope, {key: getattr(config, key) for key in sizes}, context_length
+    )
+    frequencies = torch.tensor(listed, dtype=torch.float32)
+    # `attn_factor` is from YaRN's own code, which transformers does not follow in this.
+    return frequencies, rope.get("attention_factor", magnitude * rope.get("attn_factor", 1))
+
+
+def _initialize(rope: dict[str, Any], sizes: dict[str, Any], context_length: int) -> tuple[list[float], float]:
     from transformers import PreTrainedConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope, sizes = config.rope_parameters, ("head_dim", "hidden_size", "num_attention_heads", "max_position_embeddings")
-    theirs = PreTrainedConfig(**{key: getattr(config, key) for key in sizes})
+    theirs = PreTrainedConfig(**sizes)
     theirs.rope_parameters = dict(rope)
     kind = "linear" if rope["rope_type"] == "default" else rope["rope_type"]  # with a factor of 1
     frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](theirs, seq_len=context_length)
-    # `attn_factor` is from YaRN's own code, which transformers does not follow in this.
-    return frequencies, rope.get("attention_factor", magnitude * rope.get("attn_factor", 1))
+    return frequencies.tolist(), magnitude

@@ -36,6 +36,7 @@ from shoal_shard.parallel.world import World, choose_device
 from shoal_shard.preflight.findings import enforce
 from shoal_shard.preflight.rank import check_device, join_and_check
 from shoal_shard.proof.proof import Proof
+from shoal_shard.proof.warm_up import WarmUpPass
 from shoal_shard.rank.compiling import LateCompilations, compile_early, use_kernel_cache
 from shoal_shard.rank.config_check import checked_config
 from shoal_shard.rank.flashinfer_builds import flashinfer_folder
@@ -142,7 +143,7 @@ class Engine:
         torch.cuda.empty_cache()  # The pool needs the room that the scratch tensors had.
         self.runner = assemble(models, planned.config, planned.parts, self.plan.capacity, self.plan.pages)
         self._stateful = any(isinstance(spec, State) for spec in models[0].caches)
-        self.slowest_step_s = self._warm_up(planned.parts)
+        self.slowest_step_s = self._warm_up(planned.parts, None if dry_run else self._earlier(planned, weight_folders))
         self.peak_bytes = meter.report(self.plan.ranks[world.rank].peak_bytes) if meter else None
         self.late_compilations = LateCompilations()
         if self._backend.traits.triton and not flags.kernels.plain_kernels and not dry_run:
@@ -199,13 +200,21 @@ class Engine:
             raise
         self.proof.check_kernels(self._reporter.tick)
 
-    def _warm_up(self, parts: Parts) -> float:
+    def _earlier(self, planned: _Planned, weight_folders: Sequence[Path]) -> WarmUpPass | None:
+        """A GPU's largest steps also load their kernels and fill its allocator, so no earlier start can stand in."""
+        if self._backend.traits.triton:
+            return None
+        sizes = planned.config, planned.draft, self.plan.capacity, self.plan.pages
+        return WarmUpPass(self._settings, planned.parts, sizes, weight_folders, self._world)
+
+    def _warm_up(self, parts: Parts, earlier: WarmUpPass | None) -> float:
         """Captures the graphs and proves them. Returns the seconds of the slowest step."""
         capture, tick = self._backend.capture(self._settings.graphs), self._reporter.tick
-        slowest_step_s = warm_up(self.runner, parts.kernels.warm_up_token_counts, capture, tick)
+        short = earlier is not None and not earlier.due
+        slowest_step_s = warm_up(self.runner, parts.kernels.warm_up_token_counts, capture, tick, short)
         if self.proof.due:
             self.proof.check_graphs(self.runner, tick)
-        return slowest_step_s
+        return earlier.passed(slowest_step_s) if earlier else slowest_step_s
 
     def leader(self, exchange: Exchange, trace: StepTrace | None = None) -> Leader:
         limits, capacity = self._settings.limits, self.plan.capacity

@@ -19,7 +19,6 @@ from shoal_shard.memory.footprint import RankSizer, meta_parts
 from shoal_shard.models.registry import build_model, read_config
 from shoal_shard.parallel.group import Group, Layout
 from shoal_shard.parallel.world import World
-from shoal_shard.proof import cache
 from shoal_shard.proof.findings import ProofError, Result, remedy
 from shoal_shard.proof.trials import Samples, proof_bytes
 from shoal_shard.rank import startup
@@ -38,7 +37,7 @@ def toy(tmp_path):
 @pytest.fixture(autouse=True)
 def proofs(tmp_path, monkeypatch):
     """No proof has passed. The C library that earlier tests have built is still at hand."""
-    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("shoal_shard.host.record.cache_folder", lambda: tmp_path)
     return tmp_path / "proofs"
 
 
@@ -57,7 +56,8 @@ def test_a_pass_is_kept_until_anything_that_it_depends_on_changes(toy, tmp_path,
     for flags in {"dtype": "bfloat16"}, {"plain_ops": ("rope",)}, {"page_size": 4}, {"kv_cache_dtype": "fp8"}:
         assert proves(toy, **flags)
     assert proves(write_toy(tmp_path / "wider", intermediate_size=136))
-    for name in "shoal_shard.proof.cache.source_digest", "shoal_kernels.cpu.processor.name":
+    sources = "shoal_shard.proof.cache.source_digest", "shoal_shard.host.record.source_digest"
+    for name in *sources, "shoal_kernels.cpu.processor.name":
         monkeypatch.setattr(name, lambda *_: "another")
         assert proves(toy)
 
@@ -66,7 +66,7 @@ def test_a_pass_is_kept_until_anything_that_it_depends_on_changes(toy, tmp_path,
 def test_a_damaged_pass_is_named_and_made_anew(toy, proofs, caplog, damage):
     proves(toy)
     (file,) = proofs.iterdir()
-    assert json.loads(whole := file.read_bytes())["version"] == 1
+    assert json.loads(whole := file.read_bytes())["version"] == 2
     file.write_bytes(damage)
     assert proves(toy) and f"{file}, is damaged" in caplog.text
     assert file.read_bytes() == whole

@@ -65,7 +65,7 @@ def test_kernels_compile_while_the_weights_load_and_before_the_pool_is_made(monk
     monkeypatch.setattr(PlainKernels, "sample", compile_kernels)
     monkeypatch.setattr(loading, "load_dummy", lambda *_: [both_running.wait() for _ in range(2)])
     monkeypatch.setattr(startup, "assemble", lambda *_: events.append("pool") or Mock(device="cpu"))
-    monkeypatch.setattr(startup, "warm_up", Mock())
+    monkeypatch.setattr(startup, "warm_up", Mock(return_value=1.0))
     monkeypatch.setattr(startup.Engine, "leader", Mock())
     LocalShard(tiny, load_format="dummy", plain_kernels=True)
     assert events == ["compiled", "compiled", "pool"]
@@ -85,7 +85,7 @@ def test_a_build_that_writes_files_is_progress(monkeypatch, tiny, tmp_path):
     monkeypatch.setattr("tests.support.engine.Mock", lambda: reporter)
     monkeypatch.setattr(loading, "_LOOK_EVERY_S", 0.01)
     monkeypatch.setattr(PlainKernels, "warm_up", build)
-    monkeypatch.setattr(startup, "warm_up", Mock())
+    monkeypatch.setattr(startup, "warm_up", Mock(return_value=1.0))
     LocalShard(tiny, load_format="dummy", plain_kernels=True)
     assert reporter.tick.call_count >= 2
 
