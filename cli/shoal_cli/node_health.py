@@ -14,14 +14,6 @@ _POLL_S = 0.1
 @contextlib.asynccontextmanager
 async def answer_health(ports: RouterSettings, serving: Callable[[], bool]) -> AsyncIterator[str]:
     """Yields where it listens, in words. OSError names a port that cannot be opened."""
-    async with contextlib.AsyncExitStack() as stack:
-        http_port = await _listen_http(ports, serving, stack)
-        grpc_port = await _listen_grpc(ports, serving, stack)
-        scheme = "https" if ports.tls else "http"
-        yield f"gRPC {join_address(ports.host, grpc_port)} and {scheme}://{join_address(ports.host, http_port)}"
-
-
-async def _listen_http(ports: RouterSettings, serving: Callable[[], bool], stack: contextlib.AsyncExitStack) -> int:
     from aiohttp import web  # Node 0's supervisor starts sooner without it.
 
     from shoal_router.http.listener import listen_http
@@ -29,22 +21,19 @@ async def _listen_http(ports: RouterSettings, serving: Callable[[], bool], stack
     async def answer(_: web.Request) -> web.Response:
         return web.Response(text="SERVING\n") if serving() else web.Response(status=503, text="NOT_SERVING\n")
 
-    app = web.Application()
-    app.router.add_get("/health", answer)
-    return await listen_http(app, ports, stack, close_timeout_s=0)
-
-
-async def _listen_grpc(ports: RouterSettings, serving: Callable[[], bool], stack: contextlib.AsyncExitStack) -> int:
-    server = make_server(ports.api_key, "API key")
-    health = Health(server)
-
     async def follow() -> None:
         while True:
             await health.report(serving())
             await asyncio.sleep(_POLL_S)
 
-    stack.callback(asyncio.create_task(follow()).cancel)
-    port = bind(server, ports.host, ports.grpc_port, ports.tls)
-    await server.start()
-    stack.push_async_callback(server.stop, None)
-    return port
+    app, server = web.Application(), make_server(ports.api_key, "API key")
+    app.router.add_get("/health", answer)
+    health = Health(server)
+    async with contextlib.AsyncExitStack() as stack:
+        http_port = await listen_http(app, ports, stack, close_timeout_s=0)
+        stack.callback(asyncio.create_task(follow()).cancel)
+        grpc_port = bind(server, ports.host, ports.grpc_port, ports.tls)
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        scheme = "https" if ports.tls else "http"
+        yield f"gRPC {join_address(ports.host, grpc_port)} and {scheme}://{join_address(ports.host, http_port)}"

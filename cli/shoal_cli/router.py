@@ -1,7 +1,6 @@
 """`shoal router`, and the router process of `shoal serve`."""
 
 import asyncio
-import gc
 import json
 import logging
 import shlex
@@ -33,7 +32,6 @@ def run(settings: RouterSettings, cluster: ClusterSecurity, logs: LogSettings) -
         await serve(settings, announce, stop, cluster, Stats())
         return 0
 
-    gc.freeze()  # Or each full collection would hold the loop while it goes over all that was imported.
     return run_until_signalled("router", logs, route)
 
 

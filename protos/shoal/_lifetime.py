@@ -1,6 +1,7 @@
 """Runs a server until it is told to stop."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -29,5 +30,6 @@ def run_until_signalled(source: str, logs: LogSettings, server: Callable[[asynci
         loop.add_signal_handler(signal.SIGINT, interrupt)
         return await server(stop)
 
+    gc.freeze()  # Or each full collection would hold the loop while it goes over all that was imported.
     configure_logging(source, logs)
     return uvloop.run(run())

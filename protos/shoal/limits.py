@@ -50,6 +50,11 @@ def check_range(field: str, value: float, low: float, high: float) -> None:
         raise InvalidRequest(field, f"must be between {low} and {high}, got {value}")
 
 
+def check_count(field: str, count: int, most: int) -> None:
+    if count > most:
+        raise InvalidRequest(field, f"has {count} entries, and the limit is {most}")
+
+
 def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
     for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
         if not 0 <= token_id < vocab_size:
@@ -88,8 +93,7 @@ def check_request(request: ShardRequest, model: ModelInfo) -> None:
         ("stop_token_ids", sampling.stop_token_ids, MAX_STOP_TOKEN_IDS),
         ("logit_bias", sampling.logit_bias, MAX_LOGIT_BIASES),
     ):
-        if len(token_ids) > most:
-            raise InvalidRequest(field, f"has {len(token_ids)} entries, and the limit is {most}")
+        check_count(field, len(token_ids), most)
         check_token_ids(field, token_ids, model.vocab_size)
     for bias in sampling.logit_bias.values():
         check_range("logit_bias", bias, -100, 100)

@@ -2,7 +2,7 @@
 
 import re
 
-from shoal.limits import InvalidRequest
+from shoal.limits import InvalidRequest, check_count
 from shoal.v1 import inference_pb2 as pb
 from shoal_router.history import prompt_for
 from shoal_router.json_objects import json_object
@@ -54,8 +54,7 @@ def render(request: pb.GenerateRequest, model: ServedModel) -> tuple[str, Markup
 
 def _calls(request: pb.GenerateRequest, model: ServedModel) -> Calls | None:
     choice, names = request.tool_choice, tuple(tool.name for tool in request.tools)
-    if len(names) > MAX_TOOLS:
-        raise InvalidRequest("tools", f"has {len(names)} entries, and the limit is {MAX_TOOLS}")
+    check_count("tools", len(names), MAX_TOOLS)
     for index, name in enumerate(names):
         if not _TOOL_NAME.fullmatch(name) or name in names[:index]:
             raise InvalidRequest(f"tools[{index}].name", "must be unique, and 1 to 128 letters, digits or _ . : / -")

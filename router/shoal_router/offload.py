@@ -10,7 +10,7 @@ import signal
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from queue import LifoQueue
+from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import grpc
@@ -36,64 +36,54 @@ class Offload:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(PROCESSES, "offload")
-        self._processes = [_Process() for _ in range(PROCESSES)]
-        self._idle: LifoQueue[_Process] = LifoQueue()
-        for process in self._processes:
-            self._idle.put(process)
+        self._models: dict[Child, ServedModel | None] = {}  # Every process, and the model that it has been sent.
+        self._idle: list[Child] = []
 
     async def run(
         self, job: Callable[Concatenate[ServedModel, P], T], model: ServedModel, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """`job` is a function at the top of a module. Its InvalidRequest is raised here."""
-
-        def on_thread() -> Any:
-            process = self._idle.get()
-            try:
-                return process.run(model, (job, args, kwargs))
-            finally:
-                self._idle.put(process)
-
-        outcome: T | Exception = await asyncio.wrap_future(self._threads.submit(on_thread))
+        outcome: T | Exception = await asyncio.wrap_future(self._threads.submit(self._call, model, (job, args, kwargs)))
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for process in self._processes:
-            process.kill()
-        await asyncio.to_thread(self._threads.shutdown)
-        for process in self._processes:
-            process.end()
-
-
-class _Process:
-    def __init__(self) -> None:
-        self._child: Child | None = None
-        self._model: ServedModel | None = None  # The one that the child has.
-
-    def run(self, model: ServedModel, call: object) -> object:
-        try:
-            if self._child is None or self._child.poll() is not None:
-                self.end()
-                self._child = Child(__name__)
-            self._child.send((None if model is self._model else model, call))
-            self._model = model
-            return self._child.receive()
-        except OSError as error:
-            cause = error if self._child else f"could not start: {error}"
-            self.end()
-            logger.error("The process that reads large requests %s", cause)
-            return ShoalError(grpc.StatusCode.UNAVAILABLE, f"The router's process that reads large requests {cause}")
-
-    def kill(self) -> None:
-        if child := self._child:
+        for child in list(self._models):
             child.kill()
+        await asyncio.to_thread(self._threads.shutdown)
+        await asyncio.gather(*(child.stop() for child in self._models))
 
-    def end(self) -> None:
-        child, self._child, self._model = self._child, None, None
-        if child:
+    def _call(self, model: ServedModel, call: object) -> Any:
+        try:
+            child = self._take()
+        except OSError as error:
+            return _unavailable(f"could not start: {error}")
+        try:
+            child.send((None if model is self._models[child] else model, call))
+            self._models[child] = model
+            return child.receive()
+        except OSError as error:
             child.close()
+            return _unavailable(str(error))
+        finally:
+            self._idle.append(child)
+
+    def _take(self) -> Child:
+        """The idle process that was used last and is still alive, or else a new one."""
+        with suppress(IndexError):
+            while (child := self._idle.pop()).poll() is not None:
+                del self._models[child]
+                child.close()
+            return child
+        self._models[child := Child(__name__)] = None
+        return child
+
+
+def _unavailable(cause: str) -> ShoalError:
+    logger.error("The process that reads large requests %s", cause)
+    return ShoalError(grpc.StatusCode.UNAVAILABLE, f"The router's process that reads large requests {cause}")
 
 
 def main(link: Link) -> None:

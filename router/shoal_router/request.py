@@ -16,6 +16,7 @@ from shoal.limits import (
     MAX_LOGIT_BIASES,
     MAX_STOP_TOKEN_IDS,
     InvalidRequest,
+    check_count,
     check_range,
     check_request,
     context_exceeded,
@@ -136,11 +137,6 @@ def only_one(inputs: dict[str, bool]) -> str:
     if len(given) > 1:
         raise InvalidRequest(given[1], f"cannot be given together with {given[0]}; give only one")
     return given[0]
-
-
-def check_count(field: str, count: int, most: int) -> None:
-    if count > most:
-        raise InvalidRequest(field, f"has {count} entries, and the limit is {most}")
 
 
 def _encode(request: GenerateRequest, model: ServedModel) -> tuple[Iterable[tuple[str, Sequence[int]]], Markup]:

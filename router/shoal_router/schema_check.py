@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -14,13 +14,12 @@ import grpc
 
 from shoal.client import ShoalError
 from shoal.v1.common_pb2 import FINISH_REASON_STOP
-from shoal.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from shoal.v1.inference_pb2 import GenerateRequest
 from shoal_router.chat import has_format, must_call
+from shoal_router.interleave import Responses
 from shoal_router.json_objects import json_object
 from shoal_router.schema import is_approximated
 from shoal_router.text.markup import END_THINK, THINK, Markup
-
-Responses = AsyncGenerator[GenerateResponse, None]
 
 # To llguidance, a name with an escape in it is another name, and so escapes its property's schema.
 _ESCAPED_NAME = re.compile(r'\\[u/][^"\\]*+(?:\\"[^"\\]*+)*+"\s*:')

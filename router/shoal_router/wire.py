@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from shoal.limits import InvalidRequest, check_token_ids
+from shoal.limits import InvalidRequest, check_count, check_token_ids
 from shoal.v1 import inference_pb2 as pb
 from shoal_router.model import ServedModel
-from shoal_router.request import MAX_MESSAGES, Prepared, check_count, prepare_now, tokenize_now
+from shoal_router.request import MAX_MESSAGES, Prepared, prepare_now, tokenize_now
 from shoal_router.text.detokenizer import detokenize as text_of
 
 MAX_DETOKENIZE_TOKENS = 2**22

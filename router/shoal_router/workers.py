@@ -1,7 +1,6 @@
 """`--workers N`: a parent that holds the ports, and N whole routers that share them."""
 
 import asyncio
-import gc
 import logging
 import mmap
 import socket
@@ -80,5 +79,4 @@ def main(
 ) -> None:
     """One worker. It tells its parent when it is ready, and drains on SIGTERM."""
     stats = Stats(mmap.mmap(table_fd, 0), index)
-    gc.freeze()  # Or each full collection would hold the loop while it goes over all that was imported.
     run_until_signalled(f"router {index}", logs, lambda stop: serve(settings, link.send, stop, cluster, stats))

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import secrets
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, get_args
@@ -127,7 +128,8 @@ def run(options: Options) -> int:
     processes = min(processes, max(len(workload.shapes) for workload in chosen))
     try:
         model = asyncio.run(_find_model(endpoint))
-        with workers.start(replace(endpoint, model=model.name), processes) as clients:
+        with ExitStack() as stack:
+            clients = workers.Workers(replace(endpoint, model=model.name), processes, stack)
             vocab_size = options.vocab_size or model.vocab_size
             results = [_bench(clients, workload, options.repeats, vocab_size) for workload in chosen]
     except BenchError as error:

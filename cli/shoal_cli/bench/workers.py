@@ -8,8 +8,8 @@ time to start, and answers with its outcome.
 import asyncio
 import gc
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,8 +27,9 @@ class Outcome:
 
 
 class Workers:
-    def __init__(self, children: list[Child]) -> None:
-        self._children = children
+    def __init__(self, endpoint: Endpoint, count: int, stack: ExitStack) -> None:
+        """They end when `stack` closes."""
+        self._children = [stack.enter_context(closing(Child(__name__, endpoint))) for _ in range(count)]
 
     def run(self, requests: list[Request]) -> Outcome:
         count = len(self._children)
@@ -45,12 +46,6 @@ class Workers:
             return [child.receive() for child in self._children]
         except ChildProcessError as error:
             raise BenchError(f"A client process {error}.") from None
-
-
-@contextmanager
-def start(endpoint: Endpoint, count: int) -> Iterator[Workers]:
-    with ExitStack() as stack:
-        yield Workers([stack.enter_context(closing(Child(__name__, endpoint))) for _ in range(count)])
 
 
 async def _send_when_due(target: Target, request: Request, start_s: float, timeout_s: float) -> Trace:

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from shoal.limits import MAX_LOGIT_BIASES, InvalidRequest
+from shoal.limits import MAX_LOGIT_BIASES, InvalidRequest, check_count
 from shoal.options import batch, output_format
 from shoal.v1.inference_pb2 import GenerateRequest, OutputFormat, Sampling
 from shoal_router.http.reply_options import ReplyOptions
 from shoal_router.http.unsupported import IGNORED, REFUSED, in_effect
 from shoal_router.json_objects import Json
-from shoal_router.request import MAX_CHOICES, check_count, only_one
+from shoal_router.request import MAX_CHOICES, only_one
 
 
 def _whole_number(value: object) -> object:

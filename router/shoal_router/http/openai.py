@@ -107,11 +107,11 @@ class CompletionBody(OpenAiBody):
     echo: bool | None = None
 
     def own_reply_options(self) -> dict[str, Any]:
-        wants = super().own_reply_options()
-        wants["echo"] = bool(self.echo)
-        wants["names"]["top_logprobs"] = "logprobs"
+        options = super().own_reply_options()
+        options["echo"] = bool(self.echo)
+        options["names"]["top_logprobs"] = "logprobs"
         prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        return wants | {"echoed_texts": prompts} if self.echo and isinstance(prompts[0], str) else wants
+        return options | {"echoed_texts": prompts} if self.echo and isinstance(prompts[0], str) else options
 
     def to_request(self) -> pb.GenerateRequest:
         first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else self.prompt
