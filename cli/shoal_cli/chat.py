@@ -6,17 +6,19 @@ import signal
 import sys
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import grpc
 
 from shoal.client import AsyncClient, ShoalError
-from shoal.limits import check_range
+from shoal.limits import SAMPLING_RANGES, check_range
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH
 from shoal_cli.connection import ANSWER_TIMEOUT_S, Connection, explain
 from shoal_cli.terminal import printable, warn
+from shoal_shard.config.settings import as_flag
 
 KEYS = "Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves."
+_RANGES = SAMPLING_RANGES | {"max_new_tokens": (1, 2**31 - 1), "top_k": (-1, 2**31 - 1), "seed": (-(2**63), 2**63 - 1)}
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,12 @@ class Options(Connection):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for flag, value, low, high in (
-            ("--max-new-tokens", self.max_new_tokens, 1, 2**31 - 1),
-            ("--temperature", self.temperature, 0, 100),
-            ("--top-k", self.top_k, -1, 2**31 - 1),
-            ("--top-p", self.top_p, 0, 1),
-            ("--min-p", self.min_p, 0, 1),
-            ("--repetition-penalty", self.repetition_penalty, 0.01, 100),
-            ("--seed", self.seed, -(2**63), 2**63 - 1),
-        ):
-            if value is not None:
-                check_range(flag, value, low, high)
+        for name, value in self.sampling.items():
+            check_range(as_flag(name), value, *_RANGES[name])
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in _RANGES and value is not None}
 
 
 class Conversation:
@@ -69,18 +66,10 @@ class Conversation:
             await asking
 
     async def _ask(self, client: AsyncClient, question: str) -> None:
-        options, asked, answer = self._options, _message("user", question), ""
-        responses = client.generate(
-            messages=[*self._system, *self.turns, asked],
-            max_new_tokens=options.max_new_tokens,
-            temperature=options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
-            min_p=options.min_p,
-            repetition_penalty=options.repetition_penalty,
-            seed=options.seed,
-            separate_reasoning=False,  # A model that thinks first would otherwise seem silent.
-        )
+        asked, answer = _message("user", question), ""
+        messages = [*self._system, *self.turns, asked]
+        # A model that thinks first would seem silent if its reasoning were set apart.
+        responses = client.generate(messages=messages, separate_reasoning=False, **self._options.sampling)
         cut_short = False
         try:
             async with aclosing(responses):

@@ -10,7 +10,7 @@ import dataclasses
 import difflib
 import re
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -117,29 +117,18 @@ class Flags:
         )
 
 
-def _settings(cls: type) -> list[_Setting]:
+def _settings(cls: type) -> Iterator[_Setting]:
     hints = get_type_hints(cls, include_extras=True)
-    settings = []
     for field in dataclasses.fields(cls):
         if dataclasses.is_dataclass(hints[field.name]):
-            settings += _settings(hints[field.name])
+            yield from _settings(hints[field.name])
             continue
         kind, text, *aliases = get_args(hints[field.name])
         if get_origin(kind) in (Union, types.UnionType):
             kind = get_args(kind)[0]
-        many = get_origin(kind) is tuple
-        settings.append(
-            _Setting(
-                field.name,
-                get_args(kind)[0] if many else kind,
-                many,
-                text,
-                tuple(aliases),
-                field.default,
-                not field.repr,
-            )
-        )
-    return settings
+        if many := get_origin(kind) is tuple:
+            kind = get_args(kind)[0]
+        yield _Setting(field.name, kind, many, text, tuple(aliases), field.default, secret=not field.repr)
 
 
 def _value(setting: _Setting, given: dict[str, list[str]]) -> object:

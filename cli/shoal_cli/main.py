@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import shoal
 from shoal_cli.flags import Flags
-from shoal_shard.errors import explain
+from shoal_cli.terminal import warn
+from shoal_shard.errors import LaunchError, explain
 from shoal_shard.host.imports import uncollected
 
 # Each module is imported only when it is run. It has `run`, and either `Options` or, for several classes, `SETTINGS`.
@@ -32,13 +33,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command == "--version":
         print(f"shoal {shoal.__version__}")
         return 0
+    if command in ("-h", "--help", "help"):
+        print(_usage())
+        return 0
     if command not in COMMANDS:
-        asked = command in ("-h", "--help", "help")
-        print(
-            _usage() if asked else f"shoal: there is no command {command!r}.\n\n{_usage()}",
-            file=None if asked else sys.stderr,
-        )
-        return 0 if asked else 2
+        warn(f"shoal: there is no command {command!r}.\n\n{_usage()}")
+        return 2
     # Children are spawned and never forked, so gRPC's fork handlers would only add noise.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     # HTTP takes a socket for each request, at both ends. `doctor` reports the limit that the others would have.
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _refuse(
             command, f'{error.name} is not installed. Install Shoal with its shard extra: pip install ".[shard]"'
         )
-    except OSError as error:
+    except (LaunchError, OSError) as error:
         return _refuse(command, explain(error))
     except KeyboardInterrupt:
         return 130
@@ -78,7 +78,7 @@ def _raise_open_file_limit() -> None:
 
 
 def _refuse(command: str, reason: str, status: int = 1) -> int:
-    print(f"shoal {command}: {reason}", file=sys.stderr)
+    warn(f"shoal {command}: {reason}")
     return status
 
 

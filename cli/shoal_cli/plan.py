@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from shoal_cli import serve_settings
-from shoal_cli.terminal import printable, warn
+from shoal_cli.terminal import printable
 from shoal_shard.checkpoint.auto_config import resolver_process
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.locate import locate
@@ -46,10 +46,9 @@ def run(settings: EngineSettings, output: Output, *_: object) -> int:
     try:
         plan, remedies = make_plan(settings)[1:]
     except LaunchError as error:
-        warn(f"shoal plan: {error}")
         if output.json:
             print(json.dumps({"fits": False, "kv_tokens": 0, "ranks": [], "refusal": str(error)}))
-        return 1
+        raise
     if output.json:
         print(json.dumps(_as_json(plan, remedies), indent=2))
     else:

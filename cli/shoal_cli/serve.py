@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import logging
 import secrets
-import sys
 from contextlib import closing
 
 from shoal._child import Child, watch
@@ -15,6 +14,7 @@ from shoal_cli import serve_settings
 from shoal_cli.node_health import answer_health
 from shoal_cli.serve_settings import Restarting, ShardSecurity
 from shoal_cli.shard import run_supervisor
+from shoal_cli.terminal import warn
 from shoal_router.settings import RouterSettings
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.host.network import internal_host
@@ -34,10 +34,9 @@ def run(
     if (routing.api_key or routing.tls_client_ca) and not cluster.cluster_token:
         if settings.topology.nnodes > 1:
             flag = "--api-key" if routing.api_key else "--tls-client-ca"
-            print(
+            warn(
                 f"shoal serve: {flag} would leave the shards' own ports open to the network. "
-                "Give every node the same --cluster-token, as with SHOAL_CLUSTER_TOKEN.",
-                file=sys.stderr,
+                "Give every node the same --cluster-token, as with SHOAL_CLUSTER_TOKEN."
             )
             return 2
         cluster = dataclasses.replace(cluster, cluster_token=secrets.token_urlsafe())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal, get_args
 
 from shoal_cli import serve_settings
-from shoal_cli.terminal import printable, warn
+from shoal_cli.terminal import printable
 from shoal_shard.config.settings import OPTIONS, EngineSettings, Option
 from shoal_shard.errors import LaunchError
 from shoal_shard.tuning.timing import Deadline
@@ -37,14 +37,7 @@ FIXED = serve_settings.FIXED
 
 
 def run(settings: EngineSettings, options: TuneOptions, *_: object) -> int:
-    try:
-        return _tune(settings, options, Deadline(time.monotonic() + (options.time_limit or math.inf)))
-    except LaunchError as error:
-        warn(f"shoal tune: {error}")
-        return 1
-
-
-def _tune(settings: EngineSettings, options: TuneOptions, deadline: Deadline) -> int:
+    deadline = Deadline(time.monotonic() + (options.time_limit or math.inf))
     import torch  # --help and a mistake need not wait for it.
 
     if settings.kernels.plain_kernels or settings.kernels.disable_tuning_table:

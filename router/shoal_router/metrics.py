@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -34,9 +33,6 @@ _GPU = {
 class Metrics(Collector):
     def __init__(self, stats: Stats, fleet: Fleet) -> None:
         self._stats, self._fleet = stats, fleet
-
-    def page(self) -> bytes:
-        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         yield from map(self._of_router, METRICS)

@@ -1,12 +1,10 @@
 """Turns a public request into one for each choice that a shard can run: token ids, and complete sampling."""
 
-import asyncio
 import hashlib
 import os
 import random
 import re
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor
 from copy import copy
 from dataclasses import dataclass
 
@@ -38,9 +36,6 @@ MAX_STOP_STRING_CHARACTERS = 1024
 # Tokenizing takes far more memory than the text does, so what cannot possibly fit is refused before it.
 MAX_CHARACTERS_PER_TOKEN = 32
 ALWAYS_ALLOWED_CHARACTERS = 2**20
-# Less text than this is tokenized sooner than a thread could take it over and hand it back.
-INLINE_CHARACTERS = 512
-INLINE_TOKENS = 8192
 
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _PLAIN = Markup("no", None)
@@ -78,16 +73,6 @@ def _choices_per_prompt(request: GenerateRequest) -> int:
     return n
 
 
-async def prepare(request: GenerateRequest, model: ServedModel, request_id: str, compilers: Executor) -> list[Prepared]:
-    """Raises InvalidRequest, naming a field of `request`. `compilers` are the threads that may check a grammar."""
-    if is_constrained(request):
-        return await asyncio.wrap_future(compilers.submit(prepare_now, request, model, request_id))
-    is_long = len(request.prompt) >= INLINE_CHARACTERS or len(request.token_ids) >= INLINE_TOKENS
-    if is_long or request.messages or request.batch or request.n > 1:
-        return await asyncio.to_thread(prepare_now, request, model, request_id)
-    return prepare_now(request, model, request_id)
-
-
 def tokenize_now(request: TokenizeRequest, model: ServedModel) -> Sequence[int]:
     only_one({"prompt": request.HasField("prompt"), "messages": bool(request.messages)})
     prompts, _ = _encode(GenerateRequest(**{field.name: value for field, value in request.ListFields()}), model)
@@ -95,6 +80,7 @@ def tokenize_now(request: TokenizeRequest, model: ServedModel) -> Sequence[int]:
 
 
 def prepare_now(request: GenerateRequest, model: ServedModel, request_id: str) -> list[Prepared]:
+    """Raises InvalidRequest, naming a field of `request`."""
     n = _choices_per_prompt(request)
     check_count("stop_token_ids", len(request.sampling.stop_token_ids), MAX_STOP_TOKEN_IDS)
     check_count("logit_bias", len(request.sampling.logit_bias), MAX_LOGIT_BIASES)

@@ -16,6 +16,7 @@ from shoal.limits import InvalidRequest
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from shoal_router import wire
+from shoal_router.chat import is_constrained
 from shoal_router.fleet import Fleet
 from shoal_router.generation import Affinity, Generation, SharedState
 from shoal_router.interleave import interleave
@@ -23,7 +24,7 @@ from shoal_router.model import ServedModel
 from shoal_router.offload import INLINE_BYTES, Offload
 from shoal_router.output import Output
 from shoal_router.pacer import Pacer
-from shoal_router.request import Prepared, prepare
+from shoal_router.request import Prepared, prepare_now
 from shoal_router.settings import RouterSettings
 from shoal_router.slices import Slices
 from shoal_router.stats import CACHED_TOKENS, OPEN_STREAMS, OUTCOMES, PROMPT_TOKENS, REQUESTS, Stats
@@ -31,6 +32,9 @@ from shoal_router.stats import CACHED_TOKENS, OPEN_STREAMS, OUTCOMES, PROMPT_TOK
 logger = logging.getLogger(__name__)
 
 FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
+# Less text than this is tokenized sooner than a thread could take it over and hand it back.
+INLINE_CHARACTERS = 512
+INLINE_TOKENS = 8192
 
 
 class Router:
@@ -125,11 +129,17 @@ class Router:
     async def _prepare(
         self, request: pb.GenerateRequest | bytes, model: ServedModel, request_id: str
     ) -> list[Prepared]:
+        """Where its size allows: in another process, on a thread, or on the loop. Grammars have their own threads."""
         if isinstance(request, bytes):
             if len(request) > INLINE_BYTES:
                 return await self.offload.run(wire.prepare, model, request, request_id)
             request = wire.parse(pb.GenerateRequest, request)
-        return await prepare(request, model, request_id, self._compilers)
+        if is_constrained(request):
+            return await asyncio.wrap_future(self._compilers.submit(prepare_now, request, model, request_id))
+        is_long = len(request.prompt) >= INLINE_CHARACTERS or len(request.token_ids) >= INLINE_TOKENS
+        if is_long or request.messages or request.batch or request.n > 1:
+            return await asyncio.to_thread(prepare_now, request, model, request_id)
+        return prepare_now(request, model, request_id)
 
     async def _open(
         self, prepared: list[Prepared], model: ServedModel, arrived_s: float, choices: deque[Generation]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from shoal.security import Tls, check_secret
-from shoal_router.text.parser_names import TOOL_CALL_PARSERS
+from shoal_router.text.tool_formats import TOOL_CALL_PARSERS
 
 REASONING_PARSERS = ("none", "think", "qwen3", "deepseek-r1", "deepseek_r1", "deepseek-v3", "deepseek_v3")
 

@@ -1,6 +1,5 @@
 """Models that differ in how they write reasoning and calls, without a shard or a server."""
 
-import asyncio
 from functools import cache
 
 from tokenizers import AddedToken
@@ -11,7 +10,7 @@ from shoal.v1.common_pb2 import FINISH_REASON_STOP, ModelInfo
 from shoal.v1.inference_pb2 import Sampling
 from shoal_router.model import ServedModel
 from shoal_router.output import Output
-from shoal_router.request import prepare
+from shoal_router.request import prepare_now
 from shoal_router.text.tokenizer import Tokenizer
 from shoal_router.text.tool_formats import choose_format
 from tests.router import checkpoints
@@ -102,7 +101,7 @@ compilers = cache(grammar_threads)
 
 def prepared(model, messages=HELLO, **options):
     request = generate_request(None, messages, None, options)
-    return asyncio.run(prepare(request, model, "a", compilers()))[0]
+    return compilers().submit(prepare_now, request, model, "a").result()[0]
 
 
 def responses_to(request, model, token_ids, cuts, reason=FINISH_REASON_STOP):

@@ -33,7 +33,7 @@ def ask_both_ways(router, monkeypatch):
         small = router.http(path, body, {"X-Request-Id": "a"})
         with monkeypatch.context() as patch:  # The router of the tests shares their process.
             patch.setattr(Body, "parse", None)
-            patch.setattr("shoal_router.router.prepare", None)
+            patch.setattr("shoal_router.router.prepare_now", None)
             large = router.http(path, body | {"cache_salt": PADDING}, {"X-Request-Id": "a"})
         return [(status, answer | {"created": 0}) for status, answer in (small, large)]
 

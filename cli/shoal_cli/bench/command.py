@@ -16,6 +16,7 @@ from shoal_cli.bench.targets import BenchError, Endpoint, Model, connect
 from shoal_cli.bench.workloads import Workload, WorkloadName
 from shoal_cli.connection import ANSWER_TIMEOUT_S, Connection
 from shoal_cli.terminal import printable, warn
+from shoal_shard.config.settings import as_flag
 
 BUSY_CLIENT = 0.8
 
@@ -46,7 +47,7 @@ class Options(Connection):
         for name in (*counts, "scale", "request_rate", "timeout_s"):
             value = getattr(self, name)
             if value is not None and not value > 0:
-                raise ValueError(f"{_flag(name)} must be above 0, got {value}")
+                raise ValueError(f"{as_flag(name)} must be above 0, got {value}")
         if self.scale > 1:
             raise ValueError(f"--scale must be at most 1, got {self.scale}")
         if not math.isfinite(self.timeout_s):
@@ -66,7 +67,7 @@ class Options(Connection):
     def _refuse(self, names: tuple[str, ...], reason: str) -> None:
         for name in names:
             if getattr(self, name) != getattr(Options, name):
-                raise ValueError(f"{_flag(name)} {reason}")
+                raise ValueError(f"{as_flag(name)} {reason}")
 
     def endpoint(self) -> Endpoint:
         if self.url is None:
@@ -78,10 +79,6 @@ class Options(Connection):
         if self.request_rate is not None:
             return [workloads.poisson(self.request_rate, self.num_requests, self.input_tokens, self.output_tokens)]
         return [workloads.fixed(name, self.scale) for name in self.workload or get_args(WorkloadName)]
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _check_url(url: str) -> None:
@@ -102,8 +99,7 @@ async def _find_model(endpoint: Endpoint) -> Model:
 
 def _bench(clients: workers.Workers, workload: Workload, repeats: int, vocab_size: int | None) -> report.Result:
     def once(workload: Workload) -> report.Run:
-        outcome = clients.run(workload.requests(secrets.randbits(63), vocab_size))
-        return report.measure(workload, outcome.traces, outcome.client_cpu_s)
+        return report.measure(workload, *clients.run(workload.requests(secrets.randbits(63), vocab_size)))
 
     # Whatever fails here fails again below, where it is counted.
     once(workload.warm_up())

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
@@ -49,12 +49,6 @@ class Trace:
     output_tokens: int = 0
     cached_tokens: int = 0
     error: str = ""
-
-
-class Target(Protocol):
-    async def model(self) -> Model: ...
-
-    async def stream(self, request: Request, trace: Trace) -> None: ...
 
 
 class GrpcTarget:
@@ -131,6 +125,9 @@ class OpenAITarget:
             if self._api_key:  # Some servers quote the key that they refuse.
                 text = text.replace(self._api_key, "[key]")
             raise BenchError(f"{response.url} answered {response.status}: {text.strip()}")
+
+
+Target = GrpcTarget | OpenAITarget
 
 
 def _read_events(lines: list[tuple[float, bytes]], trace: Trace) -> None:

@@ -10,7 +10,6 @@ import gc
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import uvloop
@@ -20,23 +19,17 @@ from shoal_cli.bench.targets import BenchError, Endpoint, Target, Trace, connect
 from shoal_cli.bench.workloads import Request
 
 
-@dataclass(frozen=True)
-class Outcome:
-    traces: list[Trace]
-    client_cpu_s: float  # Of the busiest worker.
-
-
 class Workers:
     def __init__(self, endpoint: Endpoint, count: int, stack: ExitStack) -> None:
         """They end when `stack` closes."""
         self._children = [stack.enter_context(closing(Child(__name__, endpoint))) for _ in range(count)]
 
-    def run(self, requests: list[Request]) -> Outcome:
+    def run(self, requests: list[Request]) -> tuple[list[Trace], float]:
+        """Every request's trace, and the CPU seconds of the busiest worker."""
         count = len(self._children)
         self._exchange([requests[index::count] for index in range(count)])
-        outcomes: list[Outcome] = self._exchange([time.monotonic()] * count)
-        traces = [trace for each in outcomes for trace in each.traces]
-        return Outcome(traces, max(each.client_cpu_s for each in outcomes))
+        traces, cpu_s = zip(*self._exchange([time.monotonic()] * count), strict=True)
+        return [trace for own in traces for trace in own], max(cpu_s)
 
     def _exchange(self, messages: Sequence[object]) -> list[Any]:
         """Sends each worker its message, and waits for all of their answers."""
@@ -63,7 +56,7 @@ async def _work(link: Link, endpoint: Endpoint) -> None:
             link.send(None)
             start_s, cpu_s = await asyncio.to_thread(link.receive), time.process_time()
             sending = (_send_when_due(target, each, start_s, endpoint.timeout_s) for each in requests)
-            link.send(Outcome(await asyncio.gather(*sending), time.process_time() - cpu_s))
+            link.send((await asyncio.gather(*sending), time.process_time() - cpu_s))
 
 
 def main(link: Link, endpoint: Endpoint) -> None:

@@ -5,8 +5,8 @@ import errno
 import json
 import socket
 import ssl
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import ExitStack, suppress
 
 from shoal_router.open_files import OpenFiles
 
@@ -16,16 +16,16 @@ REFUSAL_TIMEOUT_S = 5.0
 
 
 class Acceptor:
-    def __init__(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self, listeners: Sequence[socket.socket], protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
+    ) -> None:
         self._protocol, self._tls = protocol, tls
         self._loop, self._files = asyncio.get_running_loop(), OpenFiles()
         self._refusals = asyncio.Semaphore(REFUSALS_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()
         self._start(self._files.watch())
-
-    def open(self, listener: socket.socket) -> None:
-        listener.setblocking(False)
-        self._start(self._accept(listener))
+        for listener in listeners:
+            self._start(self._accept(listener))
 
     async def close(self) -> None:
         """Connections that are being served stay open."""
@@ -58,42 +58,24 @@ class Acceptor:
             await self._loop.connect_accepted_socket(self._protocol, connection, ssl=self._tls)
 
     async def _refuse(self, connection: socket.socket) -> None:
-        refusal = _Refusal(self._files.limit)
-        try:
-            with suppress(OSError):  # A timeout is one too.
-                async with asyncio.timeout(REFUSAL_TIMEOUT_S):
-                    await self._loop.connect_accepted_socket(lambda: refusal, connection, ssl=self._tls)
-                    await refusal.closed.wait()
-        finally:
-            refusal.abort()
-            self._refusals.release()
+        """Answers 503 and reads on until the client closes: closing with its body unread would lose the answer."""
+        protocol = asyncio.StreamReaderProtocol(request := asyncio.StreamReader())
+        with suppress(OSError), ExitStack() as ending:  # A timeout is an OSError too.
+            ending.callback(self._refusals.release)
+            async with asyncio.timeout(REFUSAL_TIMEOUT_S):
+                transport, _ = await self._loop.connect_accepted_socket(lambda: protocol, connection, ssl=self._tls)
+                ending.callback(transport.abort)
+                if await request.read(1) and not transport.is_closing():
+                    transport.write(_refusal(self._files.limit))
+                    if transport.can_write_eof():
+                        transport.write_eof()
+                while await request.read(2**16):
+                    pass
 
 
-class _Refusal(asyncio.Protocol):
-    """Answers 503 and reads on until the client closes, since closing with its body unread would lose the answer."""
-
-    def __init__(self, limit: int) -> None:
-        message = f"The server is at its limit of {limit} open files. Try again later"
-        error = {"message": message, "type": "server_error", "param": None, "code": "service_unavailable"}
-        body = json.dumps({"error": error})
-        head = "HTTP/1.1 503 Service Unavailable", "Connection: close", "Content-Type: application/json"
-        self._unsent = "\r\n".join([*head, f"Content-Length: {len(body)}", "", body]).encode()
-        self._transport: asyncio.Transport | None = None
-        self.closed = asyncio.Event()
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._transport = transport
-
-    def data_received(self, data: bytes) -> None:
-        if self._transport and self._unsent:
-            self._transport.write(self._unsent)
-            self._unsent = b""
-            if self._transport.can_write_eof():
-                self._transport.write_eof()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.closed.set()
-
-    def abort(self) -> None:
-        if self._transport:
-            self._transport.abort()
+def _refusal(limit: int) -> bytes:
+    message = f"The server is at its limit of {limit} open files. Try again later"
+    error = {"message": message, "type": "server_error", "param": None, "code": "service_unavailable"}
+    body = json.dumps({"error": error})
+    head = "HTTP/1.1 503 Service Unavailable", "Connection: close", "Content-Type: application/json"
+    return "\r\n".join([*head, f"Content-Length: {len(body)}", "", body]).encode()

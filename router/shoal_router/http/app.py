@@ -4,14 +4,15 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import cache, partial
 from http import HTTPStatus
 
 import grpc
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from shoal.client import REQUEST_ID_HEADER, ShoalError
 from shoal.limits import InvalidRequest
@@ -49,10 +50,10 @@ def make_app(router: Router, api_key: str | None) -> web.Application:
     guards = [_require_key(api_key)] if api_key else []
     app = web.Application(middlewares=[_error_bodies, *guards])
     app.on_response_prepare.append(_name_response)
-    app.router.add_post("/v1/completions", routes.completions)
-    app.router.add_post("/v1/chat/completions", routes.chat_completions)
+    app.router.add_post("/v1/completions", partial(routes.generate, "cmpl-", CompletionBody, CompletionReply))
+    app.router.add_post("/v1/chat/completions", partial(routes.generate, "chatcmpl-", ChatBody, ChatReply))
     app.router.add_get("/v1/models", routes.models)
-    app.router.add_post("/generate", routes.generate)
+    app.router.add_post("/generate", partial(routes.generate, "", GenerateBody, GenerateReply))
     app.router.add_get("/get_model_info", routes.model_info)
     app.router.add_get("/health", routes.health)
     app.router.add_get("/metrics", routes.metrics)
@@ -83,14 +84,15 @@ class _Routes:
     def __init__(self, router: Router) -> None:
         self._router = router
         self._started = int(time.time())
-        self._warned_of: set[str] = set()
+        line = "A request has the field %s, which Shoal ignores. This is logged only once"
+        self._warn_once = cache(partial(logger.warning, line))
 
     async def health(self, request: web.Request) -> web.Response:
         self._router.check_serving()
         return web.json_response({"status": "ok"})
 
     async def metrics(self, request: web.Request) -> web.Response:
-        page = Metrics(self._router.stats, self._router.fleet).page()
+        page = generate_latest(Metrics(self._router.stats, self._router.fleet))
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def models(self, request: web.Request) -> web.Response:
@@ -103,27 +105,13 @@ class _Routes:
         paths = dict.fromkeys(("model_path", "tokenizer_path"), info.model_path)
         return web.json_response({**paths, "is_generation": True, "architectures": [info.architecture]})
 
-    async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, "cmpl-", CompletionBody, CompletionReply)
-
-    async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, "chatcmpl-", ChatBody, ChatReply)
-
-    async def generate(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, "", GenerateBody, GenerateReply)
-
-    def _warn_once(self, ignored: Sequence[str]) -> None:
-        for name in ignored:
-            if name not in self._warned_of:
-                self._warned_of.add(name)
-                logger.warning("A request has the field %s, which Shoal ignores. This is logged only once", name)
-
-    async def _generate(
-        self, request: web.Request, id_prefix: str, body_type: type[Body], reply_type: type[Reply]
+    async def generate(
+        self, id_prefix: str, body_type: type[Body], reply_type: type[Reply], request: web.Request
     ) -> web.StreamResponse:
         request[_REQUEST_ID] = request_id = request_id_from(request.headers.get(REQUEST_ID_HEADER), id_prefix)
         asked, options = await read(request, body_type, self._router)
-        self._warn_once(options.ignored)
+        for name in options.ignored:
+            self._warn_once(name)
         reply = reply_type(self._router.fleet.model, request_id, options)
         answer = web.StreamResponse(headers=_EVENT_HEADERS if options.stream else _JSON_HEADERS)
         last_events = []

@@ -52,10 +52,8 @@ async def listen_http(
     except OSError as error:
         raise cannot_listen(settings.host, settings.port, error) from None
     assert runner.server
-    acceptor = Acceptor(runner.server, settings.tls.server_context() if settings.tls else None)
+    acceptor = Acceptor(listeners, runner.server, settings.tls.server_context() if settings.tls else None)
     stack.push_async_callback(acceptor.close)
-    for listener in listeners:
-        acceptor.open(listener)
     return int(listeners[0].getsockname()[1])
 
 
@@ -67,4 +65,5 @@ async def _bind(host: str, port: int, shared: bool) -> list[socket.socket]:
         listeners = [each.dup() for each in server.sockets]
     for listener in listeners:
         listener.listen(BACKLOG)
+        listener.setblocking(False)
     return listeners

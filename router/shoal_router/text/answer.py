@@ -58,5 +58,5 @@ class Answer:
     def _until_stop(self, text: str, may_stop: bool, is_last: bool) -> str:
         if self._stops is None:
             return text
-        text, _ = self._stops.add(text, may_stop)
+        text = self._stops.add(text, may_stop)
         return text + self._stops.flush() if is_last else text

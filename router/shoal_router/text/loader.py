@@ -6,7 +6,6 @@ import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import grpc
 
@@ -50,9 +49,17 @@ class TokenizerLoader:
                 raise TokenizerError(f"the model has no tokenizer (none of {', '.join(VOCABULARY_FILES)})")
             with tempfile.TemporaryDirectory(prefix="shoal-tokenizer-") as scratch:
                 await asyncio.to_thread(_write_files, Path(scratch, folder), files)
-                resolved = await self._resolve(scratch, folder)
+                child = self.warm_up()
+                child.send((scratch, folder))
+                resolved = await asyncio.wait_for(asyncio.to_thread(child.receive), RESOLVE_TIMEOUT_S)
+        except TimeoutError:
+            raise _try_again(f"did not load within {RESOLVE_TIMEOUT_S} s") from None
+        except ChildProcessError as error:
+            raise _try_again(f"was being loaded by a process that {error}") from None
         finally:
             await self.close()
+        if isinstance(resolved, str):
+            raise TokenizerError(f"the model's tokenizer files could not be read ({resolved})")
         if templates:
             resolved["chat_templates"] = templates
         return await asyncio.to_thread(Tokenizer, **resolved)
@@ -61,19 +68,6 @@ class TokenizerLoader:
         child, self._child = self._child, None
         if child:
             await child.stop()
-
-    async def _resolve(self, scratch: str, folder: str) -> dict[str, Any]:
-        child = self.warm_up()
-        child.send((scratch, folder))
-        try:
-            answer: dict[str, Any] | str = await asyncio.wait_for(asyncio.to_thread(child.receive), RESOLVE_TIMEOUT_S)
-        except TimeoutError:
-            raise _try_again(f"did not load within {RESOLVE_TIMEOUT_S} s") from None
-        except ChildProcessError as error:
-            raise _try_again(f"was being loaded by a process that {error}") from None
-        if isinstance(answer, str):
-            raise TokenizerError(f"the model's tokenizer files could not be read ({answer})")
-        return answer
 
 
 def _try_again(what: str) -> ShoalError:

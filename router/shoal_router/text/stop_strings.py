@@ -10,21 +10,21 @@ class StopStrings:
         self.matched = ""
         self._held = ""  # The longest end of the text so far that a stop string begins with.
 
-    def add(self, new_text: str, may_stop: bool) -> tuple[str, bool]:
-        """The text that is now safe to show, and whether a stop string comes right after it."""
+    def add(self, new_text: str, may_stop: bool) -> str:
+        """The text that is now safe to show. If a stop string comes right after it, that is `matched`."""
         text = self._held + new_text
         if self._first_characters.isdisjoint(text):
-            return text, False
+            return text
         if may_stop:
             # Only matches that end in the new text count: an earlier one fell where stopping was not allowed.
             starts = (text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops)
             if (first := min((start for start in starts if start >= 0), default=None)) is not None:
                 self._held = ""
                 self.matched = next(stop for stop in self._stops if text.startswith(stop, first))
-                return text[:first], True
+                return text[:first]
         safe = next((start for start in range(len(text)) if self._may_begin(text, start)), len(text))
         self._held = text[safe:]
-        return text[:safe], False
+        return text[:safe]
 
     def flush(self) -> str:
         """What was held back for a stop string that never came."""
