@@ -52,11 +52,10 @@ def main() -> None:
     columns = "Triton step", "FlashInfer step", "Triton kernel", "FlashInfer kernel"
     print_header("Requests x queries x keys", *columns)
     for case in sorted(CASES, key=lambda case: case.phase):
-        step = measure.compare(plan_triton, library.plan, case, shape, cache)
+        steps = measure.compare(plan_triton, library.plan, case, shape, cache)
         kernels = [kernel_s(planner, case, shape, cache) for planner in (plan_triton, library.plan)]
         name = f"{case.phase} {case.requests} x {case.query_length} x {case.kv_length}"
-        times_s = step.triton_s, step.flashinfer_s, *kernels
-        print_row(name, *(f"{each * 1e6:.1f} us" for each in times_s))
+        print_row(name, *(f"{each * 1e6:.1f} us" for each in steps + kernels))
 
 
 if __name__ == "__main__":

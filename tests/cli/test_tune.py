@@ -86,7 +86,8 @@ def test_what_was_faster_is_what_the_next_start_runs(toy, card, monkeypatch, cap
     time_steps, compare, seconds = tuner.steps.time_steps, tuner.attention.measure.compare, iter([1, 0.9, 1])
 
     def prefill_is_faster(*arguments):
-        return type(compare(*arguments))(1, 0.5 if arguments[2].phase == "prefill" else 2)
+        assert len(compare(*arguments)) == 2
+        return [1, 0.5 if arguments[2].phase == "prefill" else 2]
 
     monkeypatch.setattr(tuner.steps, "time_steps", lambda engine: dict.fromkeys(time_steps(engine), next(seconds)))
     monkeypatch.setattr(tuner.attention.measure, "compare", prefill_is_faster)

@@ -36,19 +36,11 @@ LONG_SPLITS = 4
 
 
 def plan_decode(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> AttendInto:
-    return _plan(batch, shape, cache, batch.decode_requests, batch.decode_width, None)
-
-
-def plan_short_chunks(chunks: AttentionBatch, shape: AttentionShape, cache: Tensor) -> AttendInto:
-    """For a batch of prefill chunks alone, whose queries are too few to fill the card unless their keys are split."""
-    lengths = chunks.prefill_query_lengths
-    return _plan(chunks, shape, cache, len(lengths), max(lengths), chunks.query_starts)
-
-
-def _plan(
-    batch: AttentionBatch, shape: AttentionShape, cache: Tensor, requests: int, width: int, query_starts: Tensor | None
-) -> AttendInto:
-    """With `query_starts`, `width` is only the most queries that a request has."""
+    """Also serves a batch of chunks alone, whose queries are too few to fill the card unless their keys are split."""
+    requests, width, query_starts = batch.decode_requests, batch.decode_width, None
+    if not requests:  # Then `width` is only the most queries that a request has.
+        lengths = batch.prefill_query_lengths
+        requests, width, query_starts = len(lengths), max(lengths), batch.query_starts
     request_rows, dim = width * shape.heads // shape.kv_heads, value_dim(shape)
     long_splits = min(LONG_SPLITS, ceil_div(batch.max_kv_length, LONG_KEYS))
     tree = (batch.tree.starts, batch.tree.masks) if batch.tree else (None, None)

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -19,14 +19,6 @@ Planner = Callable[[Phase, AttentionBatch, AttentionShape, Tensor], AttendInto]
 LAYERS = 24  # A plan is paid for once in a step, and shared by about this many layers.
 REPEATS = 5
 TOLERANCE = 0.03  # several times bfloat16's rounding, and far below the effect of a wrong mask or page
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Wall time per layer, with the host's share of planning and launching, as in a step outside a graph."""
-
-    triton_s: float
-    flashinfer_s: float
 
 
 def make_batch(case: Case, cache: Tensor) -> AttentionBatch:
@@ -84,7 +76,8 @@ def cross_check(triton: Planner, flashinfer: Planner, case: Case, shape: Attenti
         raise ArithmeticError(f"FlashInfer and Triton differ by {error:.1%} on {case}")
 
 
-def compare(triton: Planner, flashinfer: Planner, case: Case, shape: AttentionShape, cache: Tensor) -> Comparison:
+def compare(triton: Planner, flashinfer: Planner, case: Case, shape: AttentionShape, cache: Tensor) -> list[float]:
+    """Each one's wall time per layer, with the host's share of planning and launching, as in a step outside a graph."""
     cross_check(triton, flashinfer, case, shape, cache)
     batch = make_batch(case, cache)
     queries = make_queries(batch, shape, cache)
@@ -102,4 +95,4 @@ def compare(triton: Planner, flashinfer: Planner, case: Case, shape: AttentionSh
 
     # Taking turns spreads any change in the card's clock over both.
     times = [(step_s(triton), step_s(flashinfer)) for _ in range(REPEATS)]
-    return Comparison(*(statistics.median(each) / LAYERS for each in zip(*times, strict=True)))
+    return [statistics.median(each) / LAYERS for each in zip(*times, strict=True)]

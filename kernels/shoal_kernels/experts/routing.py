@@ -19,7 +19,7 @@ def route(
     x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, *, tiles: TileTable, pdl: bool, fusing: bool
 ) -> tuple[Tensor, Tensor]:
     if fusing and len(x) == 1:
-        parts = fused.logits(x.contiguous(), weight, tiles, pdl)[:, None]
+        parts = fused.linear(x.contiguous(), weight, None, tiles=tiles, pdl=pdl, dtype=torch.float32)[:, None]
     else:
         parts = linear_parts(x.contiguous(), weight, tiles, pdl)
     tokens, splits, experts = parts.shape

@@ -31,7 +31,7 @@ def plan_latent_attention(batch: AttentionBatch, shape: AttentionShape, cache: T
         if expands:
             parts.append((slice(start, end), expanded.ExpandedChunks(chunks, shape, cache.shape[2]).attend))
         else:
-            planned = decode.plan_short_chunks(chunks, shape, cache)
+            planned = decode.plan_decode(chunks, shape, cache)
             parts.append((slice(start, end), partial(_attend_absorbed, planned, latent)))
 
     def attend(queries: Tensor, up: Tensor, cache: Tensor) -> Tensor:

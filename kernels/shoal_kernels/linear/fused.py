@@ -30,16 +30,12 @@ def serves(tokens: int, matrix: Matrix) -> bool:
     return tokens == 1 and not act_order
 
 
-def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, *, tiles: TileTable, pdl: bool) -> Tensor:
-    out = x.new_empty(len(x), matrix.shape[0])
+def linear(
+    x: Tensor, matrix: Matrix, bias: Tensor | None, *, tiles: TileTable, pdl: bool, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`dtype` is the result's, where that is not the one of `x`."""
+    out = x.new_empty(len(x), matrix.shape[0], dtype=dtype)
     _launch("fused", (x, None, None), 0.0, matrix, bias, out, None, tiles, pdl)
-    return out
-
-
-def logits(x: Tensor, matrix: Tensor, tiles: TileTable, pdl: bool) -> Tensor:
-    """The product in float32."""
-    out = x.new_empty(len(x), len(matrix), dtype=torch.float32)
-    _launch("fused", (x, None, None), 0.0, matrix, None, out, None, tiles, pdl)
     return out
 
 

@@ -38,7 +38,7 @@ def time_backends(shapes: Sequence[AttentionShape], parts: Parts, capacity: Capa
             for shape in shapes
         ]
         name = f"{case.phase} of {case.requests} x {case.query_length} on {case.kv_length} keys"
-        yield case, Timing(name, sum(each.triton_s for each in times), sum(each.flashinfer_s for each in times))
+        yield case, Timing(name, *map(sum, zip(*times, strict=True)))
 
 
 def _cache(shape: AttentionShape, parts: Parts, pages: int, page_size: int) -> torch.Tensor:
