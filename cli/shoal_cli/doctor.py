@@ -95,7 +95,7 @@ def _examine(facts: HostFacts, settings: EngineSettings, routing: RouterSettings
             findings.append(memory)
         except LaunchError as error:
             findings.append(Finding("Model", "error", str(error), "`shoal plan` checks this alone."))
-    return findings + check_ranks(settings, dtype) if host_is_sound else findings
+    return findings + check_ranks(settings.topology, settings.kernels, dtype) if host_is_sound else findings
 
 
 def _check_model(settings: EngineSettings) -> tuple[Finding, str]:

@@ -1,6 +1,7 @@
 """This machine's GPUs as NVML reports them, which takes no CUDA context and so no memory."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -71,19 +72,20 @@ def _read_gpu(index: int) -> Gpu:
     )
 
 
-def visible_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
+def visible_gpus(driver: Driver | None, environment: Mapping[str, str] = os.environ) -> list[Gpu]:
     """The GPUs in the order that CUDA will number them. Like CUDA, this stops at the first entry that names none."""
+    gpus = list(driver.gpus) if driver else []
     if environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         # CUDA puts the fastest first, by a rule that it does not publish. Equal cards stay in PCI order.
-        gpus = sorted(gpus, key=lambda gpu: (gpu.capability, gpu.total_bytes >> 32), reverse=True)
+        gpus.sort(key=lambda gpu: (gpu.capability, gpu.total_bytes >> 32), reverse=True)
     if (listed := environment.get("CUDA_VISIBLE_DEVICES")) is None:
-        return list(gpus)
+        return gpus
     chosen: list[Gpu] = []
     for entry in (part.strip() for part in listed.split(",")):
         if entry.startswith("MIG-"):  # A process gets one slice, whose memory only CUDA can measure.
             return chosen + [replace(gpu, free_bytes=None) for gpu in gpus[:1]]
         if entry.isdecimal():
-            matches = list(gpus[int(entry) : int(entry) + 1])
+            matches = gpus[int(entry) : int(entry) + 1]
         else:
             matches = [gpu for gpu in gpus if entry.startswith("GPU-") and gpu.uuid.startswith(entry)]
         if len(matches) != 1:

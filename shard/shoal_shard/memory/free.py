@@ -1,7 +1,5 @@
 """What each rank will have, seen from outside before any of them has started."""
 
-import os
-
 from shoal_shard.config.settings import Topology
 from shoal_shard.config.sizes import FreeMemory, parse_free_memory
 from shoal_shard.config.traits import CPU, CUDA, DeviceTraits
@@ -15,8 +13,7 @@ def estimate_free_memory(topology: Topology, free_memory: str | None) -> tuple[l
     if free_memory:
         name, traits = ("the CPU", CPU) if topology.device == "cpu" else ("a GPU", CUDA)
         return [FreeMemory(name, size) for size in parse_free_memory(free_memory, topology.ranks)], traits
-    driver = None if topology.device == "cpu" else read_driver()
-    gpus = visible_gpus(driver.gpus, os.environ) if driver else []
+    gpus = [] if topology.device == "cpu" else visible_gpus(read_driver())
     if not gpus and topology.device != "cuda":
         share_bytes = host_free_bytes() // topology.ranks_on_node
         return [FreeMemory("the CPU", share_bytes, CPU.allowances.runtime_bytes)] * topology.ranks, CPU

@@ -1,9 +1,8 @@
 """The plan as running ranks make it: each sizes itself, they exchange numbers, and all reach the same plan."""
 
-import json
 import logging
 import os
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.config.capacity import Capacity
@@ -35,12 +34,12 @@ def agree_on_plan(
     backend, topology = backend_for(world.device), settings.topology
     sizer = RankSizer(config, draft, meta, backend.traits)
     # No rank looks at memory until all have their contexts and communicators.
-    pids = [pid for (pid,) in world.exchange([os.getpid()])]
+    pids = world.exchange(os.getpid())
     own = _measure_free(topology, settings.limits.free_memory, world, [pids[rank] for rank in topology.local_ranks])
-    free = [FreeMemory(*json.loads(text)) for text in world.exchange_text(json.dumps(astuple(own)))]
+    free = [FreeMemory(*fields) for fields in world.exchange(own)]
 
     def footprints(capacity: Capacity) -> list[Footprint]:
-        return [Footprint(*numbers) for numbers in world.exchange(list(astuple(sizer.footprint(capacity))))]
+        return [Footprint(*fields) for fields in world.exchange(sizer.footprint(capacity))]
 
     plan = plan_launch(settings, config.max_context, footprints, free, backend.traits, sizer.windows)
     if not plan.fits:

@@ -1,9 +1,11 @@
 """Joins the ranks of a launch into process groups."""
 
+import json
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,22 +30,18 @@ class World:
     hosts: Group  # every rank of the launch, for tensors on the CPU
     shard_hosts: Group  # this shard's ranks, for tensors on the CPU
 
-    def exchange(self, numbers: list[int]) -> list[list[int]]:
-        """Every rank's numbers, by rank. No rank returns before all have called."""
-        everyone = self.hosts.all_gather(torch.tensor([numbers], dtype=torch.int64))
-        return [[int(number) for number in row] for row in everyone.tolist()]
+    def exchange(self, value: object) -> list[Any]:
+        """Every rank's value, by rank. No rank returns before all have called.
+
+        It travels as JSON, so a dataclass arrives as the list of its fields.
+        """
+        own = json.dumps(value, default=astuple).encode()
+        longest = int(self.hosts.all_gather(torch.tensor([len(own)])).max())
+        everyone = self.hosts.all_gather(torch.tensor([list(own.ljust(longest))], dtype=torch.uint8))
+        return [json.loads(bytes(text)) for text in everyone.tolist()]
 
     def on_any_rank(self, holds: bool) -> bool:
-        return [1] in self.exchange([int(holds)])
-
-    def exchange_text(self, text: str) -> list[str]:
-        """Every rank's text, by rank."""
-        own = text.encode()
-        lengths = [length for (length,) in self.exchange([len(own)])]
-        if not any(lengths):
-            return [""] * len(lengths)
-        everyone = self.exchange(list(own.ljust(max(lengths))))
-        return [bytes(codes[:length]).decode() for codes, length in zip(everyone, lengths, strict=True)]
+        return any(self.exchange(holds))
 
 
 def choose_device(topology: Topology, rank: int, replica: int) -> torch.device:

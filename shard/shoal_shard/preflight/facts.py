@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import resource
+import runpy
 import shutil
 import sys
 import sysconfig
@@ -47,8 +48,7 @@ def gather_host_facts() -> HostFacts:
     if find_spec("pynvml") and find_spec("psutil"):
         from shoal_shard.host.nvml import read_driver, visible_gpus
 
-        driver = read_driver()
-        gpus = visible_gpus(driver.gpus, os.environ) if driver else []
+        gpus = visible_gpus(driver := read_driver())
     compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]  # Triton's own order
     toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
     cache = Path(os.environ.get("TRITON_CACHE_DIR") or cache_folder()).absolute()
@@ -79,7 +79,6 @@ def _torch_build() -> TorchBuild | None:
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
         return None
-    source = Path(spec.origin).with_name("version.py").read_text()
-    version = re.search(r"^__version__\b.*?=\s*['\"](.+?)['\"]", source, re.MULTILINE)
-    cuda = re.search(r"^cuda\b.*?=\s*['\"](\d+)\.(\d+)", source, re.MULTILINE)
-    return TorchBuild(version[1] if version else "unknown", (int(cuda[1]), int(cuda[2])) if cuda else None)
+    build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    cuda = re.match(r"(\d+)\.(\d+)", build["cuda"] or "")
+    return TorchBuild(build["__version__"], (int(cuda[1]), int(cuda[2])) if cuda else None)

@@ -3,15 +3,16 @@
 import socket
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from shoal._child import Child
 from shoal.v1.launch_pb2 import RankLaunch, Welcome
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import EngineSettings, KernelChoice, Topology
 from shoal_shard.preflight.devices import check_peer_copies
 from shoal_shard.preflight.facts import HostFacts, gather_host_facts
 from shoal_shard.preflight.findings import Finding, enforce
@@ -35,12 +36,10 @@ def check_node(facts: HostFacts, settings: EngineSettings) -> tuple[list[Finding
     sound = all(finding.level != "error" for finding in findings)
     if sound and facts.torch and gpus > 1 and uses_gpu(facts, topology) and not topology.disable_p2p:
         # A probe can be killed if a copy hangs, and its contexts on every card go away with it.
-        with _Probes() as probes:
-            probes.start("peers", gpus)
-            try:
-                ((copied, failures),) = probes.results()
-            except ChildProcessError as error:
-                copied, failures = 0, [f"the process that tried them {error}"]
+        try:
+            ((copied, failures),) = _probe([("peers", gpus)])
+        except ChildProcessError as error:
+            copied, failures = 0, [f"the process that tried them {error}"]
         findings.append(check_peer_copies(copied, failures, fall_back=topology.enable_p2p_check))
         settings = settings.with_flags(disable_p2p=bool(failures))
     return findings, settings
@@ -68,47 +67,44 @@ def check_port(host: str, port: int, flag: str) -> Finding:
     return Finding("Port", "ok", f"{flag} {port} is free on {host}.")
 
 
-def check_ranks(settings: EngineSettings, dtype: str) -> list[Finding]:
+def check_ranks(topology: Topology, kernels: KernelChoice, dtype: str) -> list[Finding]:
     """Starts this node's ranks without a model, and has them run the checks of a real start."""
     from shoal_shard.host.network import interface_of, listen  # It needs psutil, which a router may lack.
 
-    alone = settings.with_flags(tp=len(settings.topology.local_ranks), dp=1, nnodes=1, node_rank=0, free_memory=None)
+    alone = replace(topology, tp=len(topology.local_ranks), dp=1, nnodes=1, node_rank=0)
     findings: list[Finding] = []
-    with listen("127.0.0.1") as store, _Probes() as probes:
+    with listen("127.0.0.1") as store:
         launch = RankLaunch(
             welcome=Welcome(store_host="127.0.0.1", store_port=store.getsockname()[1]),
             store_fd=store.fileno(),
             interface=interface_of("127.0.0.1"),
         )
-        for rank in range(alone.topology.ranks):
-            probes.start("rank", rank, alone, dtype, launch, fds=[store.fileno()] * (rank == 0))
+        calls = [("rank", rank, alone, kernels, dtype, launch) for rank in alone.local_ranks]
         try:
-            for result in probes.results():
-                findings += result
-                if any(finding.level == "error" for finding in findings):
-                    break  # Its peers would wait for it in vain.
+            with closing(_probe(calls, store)) as results:
+                for result in results:
+                    findings += result
+                    if any(finding.level == "error" for finding in findings):
+                        break  # Its peers would wait for it in vain.
         except ChildProcessError as error:
             remedy = "See its output above. NCCL_DEBUG=INFO shows more, and --disable-p2p rules out peer access."
             findings.append(Finding("Ranks", "error", f"A rank {error}.", remedy))
     return list(dict.fromkeys(findings))
 
 
-class _Probes(ExitStack):
-    """Probe processes, which end with the `with` block."""
+def _probe(calls: Sequence[Sequence[object]], *first_inherits: socket.socket) -> Generator[Any, None, None]:
+    """Starts a process for each call, and gives their answers as they come. They all end when this does.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._running: dict[object, Child] = {}  # by socket
-
-    def start(self, *arguments: object, fds: Sequence[int] = ()) -> None:
-        child = Child("shoal_shard.preflight.probe", *arguments, pass_fds=fds)
-        self.callback(child.close)
-        self._running[child.socket] = child
-
-    def results(self) -> Iterator[Any]:
-        """Each one's answer as it comes. Raises ChildProcessError for one that dies or is late."""
+    Raises ChildProcessError for one that dies or is late.
+    """
+    with ExitStack() as stack:
+        running: dict[Any, Child] = {}  # by socket
+        for call in calls:
+            fds = [] if running else [each.fileno() for each in first_inherits]
+            child = stack.enter_context(closing(Child("shoal_shard.preflight.probe", *call, pass_fds=fds)))
+            running[child.socket] = child
         deadline = time.monotonic() + PROBE_TIMEOUT_S
-        while self._running:
-            if not (ready := wait([child.socket for child in self._running.values()], deadline - time.monotonic())):
+        while running:
+            if not (ready := wait(running, deadline - time.monotonic())):
                 raise ChildProcessError(f"had not finished after {PROBE_TIMEOUT_S} s")
-            yield self._running.pop(ready[0]).receive()
+            yield running.pop(ready[0]).receive()

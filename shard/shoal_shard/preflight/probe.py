@@ -8,7 +8,7 @@ import torch
 
 from shoal._child import Link
 from shoal.v1.launch_pb2 import RankLaunch
-from shoal_shard.config.settings import EngineSettings
+from shoal_shard.config.settings import KernelChoice, Topology
 from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.world import choose_device
 from shoal_shard.preflight.findings import Finding
@@ -30,17 +30,17 @@ def copy_between_peers(gpus: int) -> tuple[int, list[str]]:
     return len(pairs), failures
 
 
-def _act_as_rank(rank: int, settings: EngineSettings, dtype: str, launch: RankLaunch) -> list[Finding]:
+def _act_as_rank(rank: int, topology: Topology, kernels: KernelChoice, dtype: str, launch: RankLaunch) -> list[Finding]:
     try:
-        device = choose_device(settings.topology, rank, replica=0)
+        device = choose_device(topology, rank, replica=0)
     except LaunchError as error:
         fact, _, remedy = str(error).partition(". ")
         return [Finding("GPU", "error", f"{fact}.", remedy or "Check the flags.")]
-    findings = check_device(settings.kernels, device, dtype)
+    findings = check_device(kernels, device, dtype)
     if any(finding.level == "error" for finding in findings):
         return findings
-    world, link_findings = join_and_check(settings.topology, rank, device, launch)
-    world.exchange([0])  # A rank that left early would break a collective that its peers are still in.
+    world, link_findings = join_and_check(topology, rank, device, launch)
+    world.exchange(None)  # A rank that left early would break a collective that its peers are still in.
     own = Finding("torch", "ok", f"{torch.__version__} starts on {device}.")
     return [own, *findings, *(each for each in link_findings if rank == 0 or each.level != "ok")]
 

@@ -1,10 +1,8 @@
 """Runs one rank's trials, and gives every rank the same outcome."""
 
-import json
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import astuple
 
 import torch
 
@@ -96,8 +94,8 @@ class Proof:
         self.results.append(Result(op, shape, type_name(self._parts.dtype), where, error, tolerance, raised.strip()))
 
     def _agree(self) -> None:
-        own = json.dumps([astuple(each) for each in self.results if not each.passed])
-        if failures := [Result(*fields) for text in self._world.exchange_text(own) for fields in json.loads(text)]:
+        everyone = self._world.exchange([each for each in self.results if not each.passed])
+        if failures := [Result(*fields) for theirs in everyone for fields in theirs]:
             raise ProofError(self._settings, [*(each for each in self.results if each.passed), *failures])
 
     def _conditions(self, models: Models, capacity: Capacity) -> dict[str, object]:

@@ -1,10 +1,8 @@
 """Which kernels a launch runs. Rank 0 reads the table, every rank says what it can do, and all make the same choice."""
 
-import json
 import logging
-import os
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 
@@ -41,7 +39,7 @@ def agree_on_tuning(
         return UNTUNED
     table = table_for(settings, config, torch.cuda.get_device_name(world.device))
     found = find_tuning(settings.kernels, table) if world.rank == 0 else None
-    if not (text := world.exchange_text(table.encode(found) if found else "")[0]):
+    if not (text := world.exchange(table.encode(found) if found else "")[0]):
         return UNTUNED
     try:
         tuning, dtype = table.decode(text), getattr(torch, backend.dtype(settings, config))
@@ -50,7 +48,7 @@ def agree_on_tuning(
         own = Unsupported(dependent_launch=not supports_pdl(world.device), flashinfer=not built)
     except UnusableTable as error:
         tuning, own = UNTUNED, Unsupported(table=str(error))
-    everyone = [Unsupported(*json.loads(each)) for each in world.exchange_text(json.dumps(astuple(own)))]
+    everyone = [Unsupported(*fields) for fields in world.exchange(own)]
     for rank, unsupported in enumerate(everyone):
         if unsupported.table:
             if world.rank == 0:
@@ -66,8 +64,7 @@ def agree_on_tuning(
 
 def foresee_tuning(settings: EngineSettings, config: ModelConfig) -> Tuning:
     """For a plan on GPUs, made before any rank has started. It takes every rank to be able to follow the table."""
-    driver = read_driver()
-    gpus = visible_gpus(driver.gpus, os.environ) if driver else []
+    gpus = visible_gpus(read_driver())
     if not gpus and not settings.kernels.tuning_table:
         return UNTUNED
     table = table_for(settings, config, gpus[0].name if gpus else "")

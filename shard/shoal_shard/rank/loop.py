@@ -1,6 +1,7 @@
 """The step loops: a leader's, and a peer's."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from shoal.v1.common_pb2 import ShardLoad, StepMetadata
@@ -24,31 +25,21 @@ _GRAMMAR_POLL_S = 0.002
 _COMMANDS_PER_STEP = 256  # A flood of messages must not keep the running requests from their next step.
 
 
+@dataclass
 class Leader:
-    def __init__(
-        self,
-        inbox: Inbox,
-        scheduler: Scheduler,
-        runner: Runner,
-        peers: StepChannel,
-        exchange: Exchange,
-        late: LateCompilations,
-        trace: StepTrace,
-        overlap: bool,
-    ) -> None:
-        self.inbox = inbox
-        self._scheduler = scheduler
-        self._runner = runner
-        self._peers = peers
-        self._exchange = exchange
-        self._late = late
-        self._trace = trace
-        self._overlap = overlap
+    inbox: Inbox
+    scheduler: Scheduler
+    runner: Runner
+    peers: StepChannel
+    exchange: Exchange
+    late: LateCompilations
+    trace: StepTrace
+    overlap: bool
+
+    def __post_init__(self) -> None:
         self._unread: tuple[Scheduled, PendingOutcome] | None = None
         self._agreed: Sequence[StepMetadata] = ()
-        self._step_id = 0
-        self._graph_steps = 0
-        self._eager_steps = 0
+        self._step_id = self._graph_steps = self._eager_steps = 0
 
     @property
     def busy(self) -> bool:
@@ -60,37 +51,37 @@ class Leader:
             self._read_commands(link)
             link.send(self.step())
             tick()
-            if self._trace.full:
-                self._trace.finish()
-        self._peers.end()
-        self._trace.finish()
+            if self.trace.full:
+                self.trace.finish()
+        self.peers.end()
+        self.trace.finish()
 
     def step(self) -> RankEvent:
         """Agrees on the next step and enqueues it while the one before runs, and only then waits for that one."""
-        trace = self._trace
+        trace = self.trace
         if self.inbox.open_requests:
             trace.start()
         with trace.phase("schedule"):
             self.inbox.collect_grammars()
-            scheduled = self._scheduler.schedule()
+            scheduled = self.scheduler.schedule()
         with trace.phase("agree"):
             pod = self._agree(scheduled.batch.counts)
         event, launched = RankEvent(), None
         if any(counts.requests for counts in pod):
-            if step_width(pod, self._runner.capacity) < scheduled.width:
+            if step_width(pod, self.runner.capacity) < scheduled.width:
                 scheduled = scheduled.without_drafts()
             with trace.launch():
-                self._peers.send(scheduled.batch, pod)
-                launched = scheduled, self._runner.launch(scheduled.batch, pod, partial(self._masks, scheduled))
+                self.peers.send(scheduled.batch, pod)
+                launched = scheduled, self.runner.launch(scheduled.batch, pod, partial(self._masks, scheduled))
             self._graph_steps += launched[1].from_graph
             self._eager_steps += not launched[1].from_graph
             if len(pod) > 1:
                 event.agreed.extend(self._agreed)
         else:
-            self._peers.heartbeat()
+            self.peers.heartbeat()
         self._commit()
         self._unread = launched
-        if trace.full or not self._overlap:
+        if trace.full or not self.overlap:
             self._commit()
         self._describe(event.load)
         for stream, outbox in self.inbox.outboxes.items():
@@ -101,36 +92,36 @@ class Leader:
     def _agree(self, own: Counts) -> tuple[Counts, ...]:
         metadata = StepMetadata(
             step_id=self._step_id,
-            shard=self._runner.shard,
+            shard=self.runner.shard,
             decodes=own.decodes,
             chunks=own.chunks,
             chunk_tokens=own.chunk_tokens,
             matches=own.matches,
-            graph_eligible=fits_a_graph(own, self._runner.capacity.buckets),  # deprecated
+            graph_eligible=fits_a_graph(own, self.runner.capacity.buckets),  # deprecated
             drained=self.inbox.draining and not self.busy,
         )
         self._step_id += 1
-        self._agreed = self._exchange(metadata)
+        self._agreed = self.exchange(metadata)
         return tuple(Counts(shard.decodes, shard.chunks, shard.chunk_tokens, shard.matches) for shard in self._agreed)
 
     def _masks(self, scheduled: Scheduled, trees: Callable[[], Trees]) -> Ints:
         self._commit()  # What a grammar allows now depends on the tokens of the step before.
         masks = self.inbox.grammars.masks(scheduled.grammar_states(trees()))
-        self._peers.send_masks(masks)
+        self.peers.send_masks(masks)
         return masks
 
     def _commit(self) -> None:
         if self._unread:
             (scheduled, pending), self._unread = self._unread, None
-            with self._trace.phase("wait"):
+            with self.trace.phase("wait"):
                 outcome = pending.wait()
-            with self._trace.phase("commit"):
-                self.inbox.forget(self._scheduler.commit(scheduled, outcome))
+            with self.trace.phase("commit"):
+                self.inbox.forget(self.scheduler.commit(scheduled, outcome))
 
     def _read_commands(self, link: RankLink) -> None:
         # Every leader saw the same last exchange, so none rests while another shard of the pod had work in it.
         had_work = any(shard.decodes or shard.chunks for shard in self._agreed)
-        resting = not (had_work or self._scheduler.running or self._scheduler.queue)
+        resting = not (had_work or self.scheduler.running or self.scheduler.queue)
         timeout_s = 0 if not resting else _GRAMMAR_POLL_S if self.busy else _HEARTBEAT_S
         for _ in range(_COMMANDS_PER_STEP):
             command = link.receive(timeout_s)
@@ -148,12 +139,12 @@ class Leader:
             timeout_s = 0
 
     def _describe(self, load: ShardLoad) -> None:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler, pool = self.scheduler, self.scheduler.pool
         load.running_requests = len(scheduler.running)
         load.queued_requests = self.inbox.open_requests - len(scheduler.running)
         load.total_pages, load.page_size = pool.total_pages, pool.page_size
         load.free_pages, load.cached_pages = pool.free_pages, pool.cached_pages
-        load.late_compilations = self._late.count
+        load.late_compilations = self.late.count
         load.preemptions = scheduler.preemptions
         load.graph_steps, load.eager_steps = self._graph_steps, self._eager_steps
         load.accepted_drafts, load.rejected_drafts = scheduler.accepted_drafts, scheduler.rejected_drafts

@@ -134,16 +134,10 @@ class Frontend(shard_pb2_grpc.ShardServiceServicer):
         return self.leader
 
     def _log_arrival(self, request: ShardRequest) -> None:
-        prompt_tokens, output_tokens = len(request.prompt_ids), len(request.output_ids)
-        fields = {"request_id": request.request_id, "shard": self.published_address}
-        log.info(
-            "Request %s arrives at %s with %d prompt tokens and %d of output",
-            request.request_id,
-            self.published_address,
-            prompt_tokens,
-            output_tokens,
-            extra={"fields": fields | {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}},
-        )
+        fields: dict[str, object] = {"request_id": request.request_id, "shard": self.published_address}
+        fields |= {"prompt_tokens": len(request.prompt_ids), "output_tokens": len(request.output_ids)}
+        line = "Request %s arrives at %s with %d prompt tokens and %d of output"
+        log.info(line, *fields.values(), extra={"fields": fields})
 
     def _why_not_serving(self) -> str:
         if self._failure:

@@ -1,7 +1,6 @@
 """How full and how busy the ranks' GPUs are."""
 
 import contextlib
-import os
 import threading
 
 import pynvml
@@ -33,9 +32,7 @@ class GpuMeter:
         self._closed.set()
 
     def _watch(self, index: int) -> None:
-        driver = read_driver()
-        gpus = visible_gpus(driver.gpus, os.environ) if driver else []
-        if index >= len(gpus):
+        if index >= len(gpus := visible_gpus(read_driver())):
             return
         with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
             pynvml.nvmlInit()

@@ -8,7 +8,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Callable
 from importlib.metadata import version
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 
@@ -32,22 +32,12 @@ _CLOSE_TIMEOUT_S = 2  # for the last word to reach the other nodes
 _Listener = Callable[[NodeMessage], None]
 
 
-class Nodes(Protocol):
-    async def meet(self, hello: Hello, welcome: Welcome) -> Welcome:
-        """Waits for every node and returns node 0's `welcome`, with every shard's address added. Raises LaunchError."""
-
-    def tell(self, message: NodeMessage) -> None:
-        """Sends to every other node."""
-
-    async def close(self) -> None: ...
-
-
 def launch_secret(cluster: ClusterSecurity) -> str | None:
     """What nodes and a pod's leaders show to node 0. They use no TLS, so it is not the cluster token itself."""
     return cluster.cluster_token and hmac.new(cluster.cluster_token.encode(), b"shoal launch", "sha256").hexdigest()
 
 
-def connect_nodes(topology: Topology, listener: _Listener, secret: str | None = None) -> Nodes:
+def connect_nodes(topology: Topology, listener: _Listener, secret: str | None = None) -> "_Hub | _Spoke":
     return _Hub(topology, listener, secret) if topology.node_rank == 0 else _Spoke(topology, listener, secret)
 
 
@@ -96,6 +86,7 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
         self._met: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
 
     async def meet(self, hello: Hello, welcome: Welcome) -> Welcome:
+        """Waits for every node and returns node 0's `welcome`, with every shard's address added. Raises LaunchError."""
         self._hellos[0] = hello
         if self._topology.nnodes > 1:
             await self._wait_for_nodes(welcome.store_host)
@@ -124,6 +115,7 @@ class _Hub(launch_pb2_grpc.NodeServiceServicer):
             raise LaunchError(problem)
 
     def tell(self, message: NodeMessage, sender: int = 0) -> None:
+        """Sends to every other node."""
         for node, queue in self._outgoing.items():
             if node != sender:
                 queue.put_nowait(message)

@@ -18,7 +18,7 @@ CARDS = FakeCard("GPU-aa11", 10 * GIB), FakeCard("GPU-ab22", 20 * GIB), FakeCard
 
 
 def visible(**environment):
-    return [gpu.free_bytes // GIB for gpu in nvml.visible_gpus(nvml.read_driver().gpus, environment)]
+    return [gpu.free_bytes // GIB for gpu in nvml.visible_gpus(nvml.read_driver(), environment)]
 
 
 @pytest.mark.parametrize(

@@ -125,8 +125,7 @@ def test_dependent_launch_is_refused_where_the_drivers_graphs_cannot_hold_it(fac
 @pytest.mark.parametrize("outcome", [[[2, ["cuda:0 to cuda:1 changed the data"]]], ChildProcessError("hung")])
 def test_a_failed_peer_copy_is_refused_or_turns_peer_access_off(monkeypatch, facts, outcome):
     monkeypatch.setattr(node, "gather_host_facts", lambda: facts)
-    monkeypatch.setattr(node._Probes, "start", Mock())
-    monkeypatch.setattr(node._Probes, "results", Mock(side_effect=[outcome] * 2))
+    monkeypatch.setattr(node, "_probe", Mock(side_effect=[outcome] * 2))
     with pytest.raises(LaunchError, match="--enable-p2p-check"):
         node.preflight(EngineSettings("model", tp=2))
     settings = node.preflight(EngineSettings("model", tp=2, enable_p2p_check=True))

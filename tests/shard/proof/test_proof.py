@@ -131,9 +131,9 @@ def test_a_kernel_that_gives_nan_is_said_to(toy, monkeypatch):
 
 
 def test_a_peers_mismatch_stops_a_rank_whose_own_kernels_are_right(toy, proofs, monkeypatch):
-    theirs = json.dumps([astuple(Result("linear", "3 tokens", "float32", "rank 1 on cuda:1 (H100)", 0.5, 0.002))])
-    own = World.exchange_text
-    monkeypatch.setattr(World, "exchange_text", lambda self, text: own(self, text) + [theirs] * (text == "[]"))
+    theirs = [astuple(Result("linear", "3 tokens", "float32", "rank 1 on cuda:1 (H100)", 0.5, 0.002))]
+    own = World.exchange
+    monkeypatch.setattr(World, "exchange", lambda self, value: own(self, value) + [theirs] * (value == []))
     with pytest.raises(ProofError, match=r"(?s)by 50.00%.*rank 1 on cuda:1 \(H100\).*--plain-ops linear"):
         proves(toy)
     assert not proofs.exists()

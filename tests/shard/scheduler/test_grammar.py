@@ -95,7 +95,7 @@ def test_a_grammar_that_fails_midway_is_an_error_and_not_a_stop(shard):
     request_id = shard.submit(constrained(WORDS))
     while not shard.answers[request_id].tokens:
         shard.step()
-    (running,) = shard.leader._scheduler.running
+    (running,) = shard.leader.scheduler.running
     running.constraint.matcher.consume_token(3)  # As at a parser's limit, it now allows only the end of sequence.
     shard.run()
     assert "grammar cannot be continued" in shard.answers[request_id].finish.error_message

@@ -103,9 +103,9 @@ def test_flags_beat_the_table(flags, options, flashinfer):
 class Scripted(World):
     """One rank of two, whose peer's part of each exchange is given."""
 
-    def exchange_text(self, text):
-        self.said.append(text)
-        return [text, self.heard.pop(0)][:: -1 if self.rank else 1]
+    def exchange(self, value):
+        self.said.append(arriving := super().exchange(value)[0])
+        return [arriving, self.heard.pop(0)][:: -1 if self.rank else 1]
 
 
 @pytest.fixture
@@ -124,10 +124,10 @@ def agree(empty_cache, monkeypatch):
             vars(world).update(heard=heard, said=[])
             return agree_on_tuning(settings, CONFIG, None, world), world.said
 
-        second, said = as_rank(1, [TEXT, json.dumps(astuple(Unsupported()))], card, built, chains)
+        second, said = as_rank(1, [TEXT, [*astuple(Unsupported())]], card, built, chains)
         TABLE.write(TUNING)
         first, told = as_rank(0, said, SUBJECT.card, True, True)
-        assert told == [TEXT, json.dumps(astuple(Unsupported()))] and first == second
+        assert told == [TEXT, [*astuple(Unsupported())]] and first == second
         return first
 
     return run
