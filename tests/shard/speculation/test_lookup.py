@@ -39,7 +39,7 @@ def shard(drafted):
 
 def run_watched(shard, monkeypatch, *messages):
     """The answers, the widths of the steps with decodes, and how many drafts were rejected."""
-    stages, widths, scheduler = shard.engine.runner.stages, [], shard.leader._scheduler
+    stages, widths, scheduler = shard.engine.runner.stages, [], shard.leader.scheduler
     forward, rejected = stages.forward, scheduler.rejected_drafts
 
     def watch(inputs, token_bucket):
