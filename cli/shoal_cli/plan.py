@@ -10,7 +10,6 @@ from rich.text import Text
 
 from shoal_cli import serve_settings
 from shoal_cli.terminal import printable
-from shoal_shard.checkpoint.auto_config import resolver_process
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.locate import locate
 from shoal_shard.config.settings import EngineSettings
@@ -59,7 +58,7 @@ def run(settings: EngineSettings, output: Output, *_: object) -> int:
 def make_plan(settings: EngineSettings) -> tuple[ModelConfig, MemoryPlan, list[Remedy]]:
     folder = locate(settings.model.model_path, weights=False, revision=settings.model.revision)
     free, traits = estimate_free_memory(settings.topology, settings.limits.free_memory)
-    with uncollected(), resolver_process() as resolve:
+    with uncollected():
         # --help and a mistake need not wait for torch.
         from shoal_shard.engine.backend import backend_for
         from shoal_shard.engine.tuning_table import UNTUNED
@@ -68,8 +67,8 @@ def make_plan(settings: EngineSettings) -> tuple[ModelConfig, MemoryPlan, list[R
         from shoal_shard.models.registry import read_config
         from shoal_shard.rank.kernel_choice import foresee_tuning, with_options
 
-        config = read_config(folder, resolve)
-        draft = find_draft(settings, config, resolve)
+        config = read_config(folder)
+        draft = find_draft(settings, config)
         tuning = foresee_tuning(settings, config) if traits.triton else UNTUNED
         settings = with_options(settings, tuning)
         planner = Planner(config, draft, backend_for(traits.type), tuning)

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, ClassVar, Self, get_args
 
-from shoal_shard.checkpoint import files
-from shoal_shard.checkpoint.auto_config import Resolve
+from shoal_shard.checkpoint import auto_config, files
 from shoal_shard.checkpoint.fields import Fields
 from shoal_shard.checkpoint.packing import Packing, read_packing
 from shoal_shard.checkpoint.rope import longest_context, read_rope
 from shoal_shard.errors import LaunchError
+from shoal_shard.host.record import ask_transformers
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,13 @@ class ModelConfig:
     tie_word_embeddings: Flag
 
     @classmethod
-    def read(cls, architecture: str, file: Fields, resolve: Resolve) -> Self:
+    def read(cls, architecture: str, file: Fields) -> Self:
         _refuse_unimplemented(file)
         file = cls.prepare(file)
         keys = {field.name: mark for field in fields(cls) for mark in get_args(field.type) if isinstance(mark, Key)}
         stated = {name: value for name, key in keys.items() if (value := key.value(file, name)) is not ...}
         stated.setdefault("num_key_value_heads", stated["num_attention_heads"])
-        if isinstance(resolved := resolve(cls.model_type, stated), str):
+        if isinstance(resolved := ask_transformers(auto_config.resolve, cls.model_type, stated), str):
             raise LaunchError(f"{file.path}: {resolved}")
         values = resolved | stated
         values["head_dim"] = values.get("head_dim") or values["hidden_size"] // values["num_attention_heads"]
@@ -141,9 +141,9 @@ class MoeConfig(ModelConfig):
     fused_experts: bool = False  # stored as transformers holds them in memory, which `save_original_format=False` does
 
     @classmethod
-    def read(cls, architecture: str, file: Fields, resolve: Resolve) -> Self:
+    def read(cls, architecture: str, file: Fields) -> Self:
         fused = any(name.endswith(".experts.gate_up_proj") for name in files.tensor_names(file.path.parent))
-        return replace(super().read(architecture, file, resolve), fused_experts=fused)
+        return replace(super().read(architecture, file), fused_experts=fused)
 
     def check(self, file: Fields) -> None:
         super().check(file)

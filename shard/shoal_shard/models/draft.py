@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal_shard.checkpoint.auto_config import Resolve, resolve_here
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.locate import locate
 from shoal_shard.config.settings import EngineSettings
@@ -34,16 +33,14 @@ class DraftCheckpoint:
             raise LaunchError(f"The draft {self.model_path} cannot be used. {error}") from None
 
 
-def find_draft(
-    settings: EngineSettings, config: ModelConfig, resolve: Resolve = resolve_here
-) -> DraftCheckpoint | None:
+def find_draft(settings: EngineSettings, config: ModelConfig) -> DraftCheckpoint | None:
     """None unless the drafts come from a model."""
     nextn = settings.speculation.speculative_algorithm == "NEXTN"
     if (path := settings.speculation.speculative_draft_model_path) is None:
         return DraftCheckpoint(settings.model.model_path, None, config, config, nextn) if nextn else None
     try:
         draft_folder = locate(path, weights=False)
-        draft = read_config(draft_folder, resolve)
+        draft = read_config(draft_folder)
     except LaunchError as error:
         raise LaunchError(str(error).replace("--model-path", "--speculative-draft-model-path")) from None
     if draft.vocab_size != config.vocab_size:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from shoal_shard.checkpoint import files
-from shoal_shard.checkpoint.auto_config import Resolve, resolve_here
 from shoal_shard.checkpoint.config import ModelConfig
 from shoal_shard.checkpoint.fields import Fields
 from shoal_shard.layers.parts import Parts
@@ -27,11 +26,11 @@ FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Parts, Any], Model]]] = {
 }
 
 
-def read_config(folder: Path, resolve: Resolve = resolve_here) -> ModelConfig:
+def read_config(folder: Path) -> ModelConfig:
     file = Fields.of(folder / files.CONFIG)
     architecture = file.choices("architectures", FAMILIES)[0]
     config_class, _ = FAMILIES[architecture]
-    return config_class.read(architecture, file, resolve)
+    return config_class.read(architecture, file)
 
 
 def build_model(config: ModelConfig, parts: Parts) -> Model:

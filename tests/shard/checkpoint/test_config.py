@@ -1,9 +1,9 @@
 import json
+import sys
 
 import pytest
 import transformers
 
-from shoal_shard.checkpoint.auto_config import resolver_process
 from shoal_shard.errors import LaunchError
 from shoal_shard.models.registry import read_config
 from tests.support.checkpoints import ABSENT, CONFIGS, write_config
@@ -49,12 +49,17 @@ def test_no_size_or_token_is_taken_from_another_model(tmp_path):
     assert (config.num_key_value_heads, config.eos_token_ids) == (32, ())
 
 
-def test_a_child_process_resolves_and_refuses_as_this_one_does(tmp_path):
-    with resolver_process() as resolve:
-        for folder in CONFIGS.iterdir():
-            assert read_config(folder, resolve) == read_config(folder)
+def test_a_recorded_answer_resolves_and_refuses_as_transformers_did(empty_cache, tmp_path, monkeypatch):
+    odd_heads = write_config(tmp_path, LLAMA, hidden_size=32 * 33, head_dim=ABSENT)
+
+    def read_all():
         with pytest.raises(LaunchError, match=r"config\.json: .*RoPE .*33"):
-            read_config(write_config(tmp_path, LLAMA, hidden_size=32 * 33, head_dim=ABSENT), resolve)
+            read_config(odd_heads)
+        return [read_config(folder) for folder in CONFIGS.iterdir()]
+
+    asked = read_all()
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert read_all() == asked
 
 
 @pytest.mark.parametrize(

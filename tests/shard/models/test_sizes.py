@@ -75,18 +75,17 @@ def test_more_ranks_than_heads_are_refused():
         build(CONFIGS / "qwen3-0.6b", rank_layout(0, 32), device="meta")
 
 
-def test_building_imports_neither_transformers_nor_the_compiler():
+def test_building_a_known_model_imports_neither_transformers_nor_the_compiler(empty_cache):
+    read_config(CONFIGS / "deepseek-r1")  # This puts AutoConfig's answer on record.
     script = f"""
 import sys, pathlib, torch
-from shoal_shard.checkpoint.auto_config import resolver_process
 from shoal_shard.layers import loader
 from shoal_shard.checkpoint import locate
 from shoal_shard.layers.parts import Parts
 from shoal_shard.models.registry import build_model, read_config
 from shoal_shard.parallel.group import Layout
 parts = Parts(None, Layout(), torch.bfloat16, torch.device("meta"), 4096)
-with resolver_process() as resolve:
-    build_model(read_config(pathlib.Path({str(CONFIGS / "deepseek-r1")!r}), resolve), parts).weight_bytes
+build_model(read_config(pathlib.Path({str(CONFIGS / "deepseek-r1")!r})), parts).weight_bytes
 print(sorted({{"transformers", "torch._dynamo", "huggingface_hub"}} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
