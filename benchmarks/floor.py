@@ -56,7 +56,9 @@ def _work(config: Mapping[str, Any], lengths: Sequence[Sequence[int]]) -> Work:
     batches = [sum(output > step for _, output in lengths) for step in range(1, max(output for _, output in lengths))]
     packed = sum(common_weights + mlps.expert_weights * (1 - (1 - mlps.chosen_share) ** batch) for batch in batches)
     head_weights = config["hidden_size"] * config["vocab_size"]
-    unpacked = len(batches) * (head_weights + mlps.router_weights)
+    packs_head = (config.get("quantization_config") or {}).get("quant_method") == "int8"
+    packed += len(batches) * head_weights * packs_head
+    unpacked = len(batches) * (head_weights * (not packs_head) + mlps.router_weights)
     kv_tokens_read = sum(prompt + step for prompt, output in lengths for step in range(1, output))
     values = unpacked + kv_tokens_read * layers * attention.cached_values
     decode_bytes = packed * _bytes_per_weight(config) + values * _bytes_per_value(config)
@@ -99,7 +101,7 @@ def _bytes_per_weight(config: Mapping[str, Any]) -> float:
         case {"quant_method": "fp8"}:
             return 1 + 4 / 128**2
         case {"quant_method": "int8"}:
-            return 1
+            return 1 + 2 / 32
         case {"bits": 4, "group_size": int(group_size)}:  # A group has a float16 scale and a 4-bit zero.
             return 0.5 + (2.5 / group_size if group_size > 0 else 0)
         case other:

@@ -14,8 +14,9 @@ from shoal_kernels.latent import gpu as latent
 from shoal_kernels.latent import store
 from shoal_kernels.linear import fused
 from shoal_kernels.linear import gpu as matmul
+from shoal_kernels.linear.plain import embed
 from shoal_kernels.linear.tiles import PROOF_TOKEN_COUNTS, WARM_UP_TOKEN_COUNTS, TileTable
-from shoal_kernels.matrix import Experts, Matrix
+from shoal_kernels.matrix import Experts, Matrix, RowMatrix
 from shoal_kernels.ngram import gpu as ngram
 from shoal_kernels.norm import gpu as norm
 from shoal_kernels.rope import gpu as rope
@@ -30,6 +31,7 @@ class GpuKernels:
     proof_token_counts: tuple[int, ...] = PROOF_TOKEN_COUNTS
 
     plan_latent_attention = staticmethod(latent.plan_latent_attention)
+    embed = staticmethod(embed)
     ngram_lookup = staticmethod(ngram.ngram_lookup)
     sample = staticmethod(sampling.sample)
 
@@ -62,6 +64,12 @@ class GpuKernels:
     def identity(self) -> str:
         tables = [sorted(map(repr, table.items())) for table in (self._tiles, self._flashinfer_wins)]
         return f"Triton, fused {self._fused}, pdl {self._pdl}, tuned {tables}"
+
+    def hold(self, matrix: RowMatrix) -> Matrix:
+        return matrix
+
+    def arrange(self, matrix: Matrix) -> None:
+        """Its products read rows."""
 
     def can_fuse(self, tokens: int, matrix: Matrix) -> bool:
         return self._fused and fused.serves(tokens, matrix)

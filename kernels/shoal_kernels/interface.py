@@ -18,7 +18,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from shoal_kernels.matrix import Experts, Matrix
+from shoal_kernels.matrix import Experts, Matrix, RowMatrix
 
 
 @dataclass(frozen=True)
@@ -243,6 +243,15 @@ class Kernels(Protocol):
         self, batch: AttentionBatch, shape: AttentionShape, cache: Tensor
     ) -> PlannedLatentAttention:
         """As `plan_attention`, for a shape with a `latent`. `workspace_bytes` and `warm_up` take such shapes too."""
+
+    def hold(self, matrix: RowMatrix) -> Matrix:
+        """The form in which the operations below want the matrix, over the same memory. Touches no tensor."""
+
+    def arrange(self, matrix: Matrix) -> None:
+        """Takes what `hold` gave, each time that its tensors have been filled. It may reorder them in place."""
+
+    def embed(self, token_ids: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        """Those rows of a plain or an int8 matrix, contiguous and in the activations' `dtype`."""
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         """Maps contiguous [tokens, inputs] to x @ matrix.T + bias, contiguous and of the type of `x` and `bias`."""

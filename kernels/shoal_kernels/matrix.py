@@ -46,7 +46,37 @@ class Fp8Matrix:
         return tuple(self.values.shape)
 
 
-Matrix = Tensor | Int4Matrix | Fp8Matrix  # a plain tensor has the activations' type
+@dataclass(frozen=True)
+class Int8Matrix:
+    """weight[n, k] = values[n, k] * scales[k // group_size, n]. Only the CPU has kernels for it."""
+
+    values: Tensor  # [..., outputs, inputs] int8, without -128
+    scales: Tensor  # [..., groups, outputs] float16
+    group_size: int  # 16 or 32; the last group may be partial
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+
+RowMatrix = Tensor | Int4Matrix | Fp8Matrix | Int8Matrix  # a plain tensor has the activations' type
+
+
+@dataclass
+class Panels:
+    """Any of those as the CPU holds it. panels.py has the layout."""
+
+    stored: RowMatrix  # Once there is a `width`, its tensors' contents are in another order.
+    rounds: bool  # whether its products round the activations to int8
+    width: int = 0
+    description: Tensor | None = None  # the `Matrix` of cpu/products.h
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored.shape)
+
+
+Matrix = RowMatrix | Panels
 
 
 @dataclass(frozen=True)

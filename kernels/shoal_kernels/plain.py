@@ -8,7 +8,7 @@ from shoal_kernels.experts import plain as mixture
 from shoal_kernels.interface import AttentionShape, PlanAttention, PreNorm, WorkLimits
 from shoal_kernels.latent import plain as latent
 from shoal_kernels.linear import plain as matmul
-from shoal_kernels.matrix import Experts, Matrix
+from shoal_kernels.matrix import Experts, Matrix, RowMatrix
 from shoal_kernels.ngram import plain as ngram
 from shoal_kernels.norm import plain as norm
 from shoal_kernels.rope import plain as rope
@@ -27,6 +27,7 @@ class PlainKernels:
     plan_attention = staticmethod(attention.plan_attention)
     latent_rope_and_store = staticmethod(latent.latent_rope_and_store)
     plan_latent_attention = staticmethod(latent.plan_latent_attention)
+    embed = staticmethod(matmul.embed)
     linear = staticmethod(matmul.linear)
     route = staticmethod(mixture.route)
     experts_mlp = staticmethod(mixture.experts_mlp)
@@ -35,6 +36,12 @@ class PlainKernels:
 
     def identity(self) -> str:
         return "plain"
+
+    def hold(self, matrix: RowMatrix) -> Matrix:
+        return matrix
+
+    def arrange(self, matrix: Matrix) -> None:
+        """Its products read rows."""
 
     def can_fuse(self, tokens: int, matrix: Matrix) -> bool:
         return False

@@ -8,7 +8,7 @@ from torch import Tensor
 from shoal_kernels.attention import plain as attention
 from shoal_kernels.interface import AttentionShape, Kernels, PlanAttention, WorkLimits
 from shoal_kernels.latent import plain as latent
-from shoal_kernels.matrix import Experts, Matrix
+from shoal_kernels.matrix import Experts, Matrix, RowMatrix
 from shoal_kernels.plain import PlainKernels
 from shoal_kernels.rope import plain as rope
 from shoal_kernels.sampling import plain as sampling
@@ -19,7 +19,7 @@ OPS = {
     "swiglu": ("swiglu",),
     "rope": ("rope_and_store", "latent_rope_and_store"),
     "attention": ("plan_attention", "plan_latent_attention"),
-    "linear": ("linear",),
+    "linear": ("linear", "embed"),
     "norm-linear": ("norm_linear",),
     "routing": ("route",),
     "experts": ("experts_mlp",),
@@ -40,6 +40,13 @@ class SwappedKernels(PlainKernels):
 
     def identity(self) -> str:
         return f"{self._tuned.identity()}, plain {' '.join(sorted(self._plain_ops))}"
+
+    def hold(self, matrix: RowMatrix) -> Matrix:
+        op = "linear" if len(matrix.shape) == 2 else "experts"
+        return matrix if op in self._plain_ops else self._tuned.hold(matrix)
+
+    def arrange(self, matrix: Matrix) -> None:
+        self._tuned.arrange(matrix)
 
     def can_fuse(self, tokens: int, matrix: Matrix) -> bool:
         return self._plain_ops.isdisjoint(_FUSED) and self._tuned.can_fuse(tokens, matrix)

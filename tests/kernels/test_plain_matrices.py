@@ -9,12 +9,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from shoal_kernels.interface import Routing
 from shoal_kernels.linear import plain as matmul
-from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix
+from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix, Int8Matrix
 from shoal_kernels.plain import PlainKernels
 from tests.kernels.inputs import assert_near
 
 KERNELS = PlainKernels()
-FORMS = ("plain", "int4", "act-order", "fp8")
+FORMS = ("plain", "int4", "act-order", "fp8", "int8")
 
 
 def make_matrix(form, *shape):
@@ -28,6 +28,9 @@ def make_matrix(form, *shape):
         values, scales = torch.randn(shape).to(torch.float8_e4m3fn), torch.rand(*experts, -(-outputs // 64), groups) / 5
         spread = scales[..., torch.arange(outputs) // 64, :][..., torch.arange(inputs) // 32]
         return Fp8Matrix(values, scales, 64, 32), values.double() * spread
+    if form == "int8":
+        values, scales = torch.randint(-127, 128, shape), (torch.rand(*experts, groups, outputs) / 400).half()
+        return Int8Matrix(values.char(), scales, 32), values * scales.mT.double()[..., torch.arange(inputs) // 32]
     levels, zeros = torch.randint(16, shape), torch.randint(17, (*experts, groups, outputs), dtype=torch.uint8)
     scales = (torch.randn(zeros.shape) / 60).half()
     packed = sum(levels[..., nibble::8] << 4 * nibble for nibble in range(8)).int()

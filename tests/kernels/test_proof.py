@@ -33,6 +33,7 @@ def trials():
         layers.swiglu_trial(4096, DTYPE),
         layers.linear_trial(1, matrix, True, DTYPE),
         layers.linear_trial(17, random_matrix("fp8-128-128", (256, 256), DTYPE, CPU), False, DTYPE),
+        layers.embedding_trial(random_matrix("int8-32", (300, 256), DTYPE, CPU), DTYPE),
         layers.norm_linear_trial(1, matrix, False, True, False, DTYPE),
         layers.routing_trial(17, random_matrix("plain", (32, 64), DTYPE, CPU), True, ROUTING),
         layers.experts_trial(3, random_experts("plain", 8, 32, 64, DTYPE, CPU), ROUTING, DTYPE),
@@ -71,6 +72,7 @@ SLIPS = {
     "the last 16 inputs": ("linear", lambda x, *rest: PLAIN.linear(with_element(x, slice(-16, None), 0), *rest)),
     "no bias": ("linear", lambda x, matrix, _: PLAIN.linear(x, matrix, None)),
     "another dtype": ("linear", lambda *arguments: PLAIN.linear(*arguments).float()),
+    "the last row's neighbour": ("embed", lambda ids, *rest: PLAIN.embed(ids.clamp(max=298), *rest)),
     "no residual": ("norm_linear", lambda x, norm, *rest: PLAIN.norm_linear(x, replace(norm, residual=None), *rest)),
     "a router without its bias": ("route", lambda x, weight, _, routing: PLAIN.route(x, weight, None, routing)),
     "no groups": ("route", lambda *rest: PLAIN.route(*rest[:3], replace(ROUTING, top_groups=4))),
@@ -126,7 +128,7 @@ def test_right_kernels_pass_the_crowded_step(fused, device, layer):
 
 def test_every_operation_has_a_name_for_its_flag_and_a_slip():
     methods = {method for methods in OPS.values() for method in methods}
-    about = "identity", "warm_up", "attention_libraries", "can_fuse"
+    about = "identity", "warm_up", "attention_libraries", "can_fuse", "hold", "arrange"
     declared = {name for name, value in vars(Kernels).items() if callable(value) and not name.startswith("_")}
     assert methods == {name for name in declared - {*about} if not name.endswith("_bytes")}
     assert methods == {method for method, _ in SLIPS.values()}
@@ -142,7 +144,8 @@ def test_rounding_alone_stays_far_inside_the_tolerance(dtype):
 @pytest.mark.parametrize("op", OPS)
 def test_a_swap_leaves_every_other_operation_tuned_and_plans_for_the_twin(fused, trials, op):
     swapped = SwappedKernels(fused, [op])
-    assert {trial.method for trial in trials if not trial.applies_to(swapped)} == set(OPS[op])
+    plain = {trial.method for trial in trials if not trial.applies_to(swapped)}
+    assert plain == {*OPS[op], "embed"}  # A GPU has no lookup but the plain one.
     matrix, experts = (
         random_matrix("int4-128", (8192, 8192), DTYPE, "meta"),
         random_experts("plain", 8, 64, 7168, DTYPE, "meta"),

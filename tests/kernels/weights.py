@@ -2,11 +2,12 @@
 
 import torch
 
-from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix
+from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix, Int8Matrix
 
 
 def random_matrix(form, size, dtype, device):
-    """`form` is "plain", "int4-GROUP", "fp8-OUTPUTS-INPUTS", or for act-order "ordered-GROUP" or "sorted-GROUP"."""
+    """`form` is "plain", "int8-GROUP", "int4-GROUP" or "fp8-OUTPUTS-INPUTS"; for act-order, "ordered-GROUP" or
+    "sorted-GROUP"."""
     kind, *blocks = (int(word) if word.isdigit() else word for word in form.split("-"))
     *experts, outputs, inputs = size
     if kind == "plain":
@@ -16,6 +17,9 @@ def random_matrix(form, size, dtype, device):
         values = (100 * torch.randn(size, device=device)).clamp(-448, 448).to(torch.float8_e4m3fn)
         scales = 0.5 + torch.rand(*experts, -(-outputs // blocks[0]), runs, device=device)
         return Fp8Matrix(values, scales / (100 * inputs**0.5), *blocks)
+    if kind == "int8":
+        scales = (0.5 + torch.rand(*experts, runs, outputs, device=device)) / (73 * inputs**0.5)
+        return Int8Matrix(torch.randint(-127, 128, size, dtype=torch.int8, device=device), scales.half(), blocks[0])
     return Int4Matrix(
         packed=torch.randint(-(2**31), 2**31, (*experts, outputs, inputs // 8), dtype=torch.int32, device=device),
         scales=(torch.randn(*experts, runs, outputs, device=device) / (7 * inputs**0.5)).half(),

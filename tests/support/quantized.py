@@ -62,6 +62,16 @@ def save_int4_twin(source, folder, quantization):
     return _save(source, folder, tensors, ABSENT)
 
 
+def save_int8_twin(source, folder, layers):
+    """Rounded as llama.cpp's Q8_0 is: runs of 32 inputs share a float16 scale, which is their peak over 127."""
+    tensors = load_file(source / "model.safetensors")
+    for weight in (weight for name, weight in tensors.items() if re.search(layers, name)):
+        for run in weight.split(32, -1):
+            scale = (run.abs().amax(-1, keepdim=True) / 127).half().float()
+            run.copy_((run / scale).nan_to_num().round() * scale)
+    return _save(source, folder, tensors, ABSENT)
+
+
 def _save(source, folder, tensors, quantization):
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     save_file(

@@ -38,28 +38,16 @@ def plan_attention(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) 
             cache.dtype if cache.dtype.itemsize > 1 else torch.bfloat16,  # FP8 has no infinity to mask with
         )
 
-    def decodes(queries: Tensor, cache: Tensor) -> Tensor:
-        sizes, order, pages, masks = plan
-        return _attend_decode(queries, cache, sizes, order, pages, masks, shape.scale)
-
-    return with_chunks(decodes, batch, shape, page_size)
-
-
-def with_chunks(
-    decodes: PlannedAttention, batch: AttentionBatch, shape: AttentionShape, page_size: int
-) -> PlannedAttention:
-    """Extends attention over a batch's decodes to its prefill chunks and its padding."""
-    decode_tokens = batch.decode_requests * batch.decode_width
-    chunks = plan_chunks(batch, shape, page_size)
-    end = decode_tokens + sum(batch.prefill_query_lengths)
+    chunks, end = plan_chunks(batch, shape, page_size), decode_tokens + sum(batch.prefill_query_lengths)
 
     def attend(queries: Tensor, cache: Tensor) -> Tensor:
-        parts, tokens = [], queries.shape[0]
-        if decode_tokens:
-            parts.append(decodes(queries if tokens == decode_tokens else queries[:decode_tokens], cache))
+        parts = []
+        if requests:
+            sizes, order, pages, masks = plan
+            parts.append(_attend_decode(queries[:decode_tokens], cache, sizes, order, pages, masks, shape.scale))
         for chunk in chunks:
             parts += attend_chunk(queries[chunk.tokens], cache, chunk, shape)
-        if tokens > end:
+        if len(queries) > end:
             parts.append(torch.zeros_like(queries[end:]))
         return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 

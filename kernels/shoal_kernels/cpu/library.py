@@ -1,93 +1,64 @@
-"""Compiles this folder's C for the processor at hand, and keeps the result for later starts."""
+"""Calls the C with tensors, after holding each against the parameter that it is given for."""
 
-import ctypes
 import hashlib
-import os
-import platform
-import shlex
-import subprocess
-import tempfile
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import c_float, c_int64, c_void_p
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from shoal_kernels.cpu.processor import features
+from shoal_kernels.cpu.compiler import SOURCES, build
+from shoal_kernels.cpu.tape import Pool, Tape
 
-DTYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
+Argument = Tensor | int | float | None
 
-_SOURCES = Path(__file__).parent
-_COMPILE_TIMEOUT_S = 120
-_CHECKSUM_BYTES = 32
-# Each function takes its pointers, then its sizes, then its floats.
-_ARGUMENTS = {
-    "add_rms_norm": (5, 2, 1),
-    "swiglu": (2, 2, 0),
-    "linear": (4, 3, 0),
-    "linear_transposed": (5, 3, 0),
-    "rope_and_store": (8, 5, 1),
-    "attend_decodes": (9, 9, 1),
-    "gumbel_argmax": (3, 1, 0),
-}
+_EXPORTED = re.compile(r"^EXPORT (\w+)\(([^)]*)\)", re.MULTILINE)
+_PARAMETER = re.compile(r"(\w+) (\*?)\w+(?:,|$)")
+_NUMBERS = {"int64_t": c_int64, "float": c_float}
+_ARRAYS = {"float": torch.float32, "int32_t": torch.int32, "int64_t": torch.int64, "void": torch.uint8}
+_ARRAYS["Matrix"] = torch.int64
 
 
-class BuildError(Exception):
-    """The library could not be compiled or loaded."""
+class Library:
+    def __init__(self, dtype: torch.dtype, cache_folder: Path) -> None:
+        self._c = build(dtype, cache_folder)
+        self._tape: Tape | None = None
+        self._dtypes: dict[str, list[torch.dtype | None]] = {}  # of each function's parameters; None for a number
+        arrays = _ARRAYS | {"element": dtype}
+        for name, declared in _EXPORTED.findall("".join(path.read_text() for path in SOURCES)):
+            parameters = _PARAMETER.findall(declared)
+            self._dtypes[name] = [arrays[kind] if pointer else None for kind, pointer in parameters]
+            getattr(self._c, name).argtypes = [c_void_p if pointer else _NUMBERS[kind] for kind, pointer in parameters]
+        self.panel_width = c_int64.in_dll(self._c, "panel_width").value
+
+    def digest(self) -> str:
+        return hashlib.sha256(Path(self._c._name).read_bytes()).hexdigest()
+
+    def call(self, name: str, *arguments: Argument) -> None:
+        function = getattr(self._c, name)
+        values = [_value(each, dtype) for each, dtype in zip(arguments, self._dtypes[name], strict=True)]
+        function(*values)
+        if self._tape:
+            self._tape.add_call(function, values, [each for each in arguments if isinstance(each, Tensor)])
+
+    @contextmanager
+    def recording(self, pool: Pool) -> Iterator[Tape]:
+        """The work inside the `with` block runs, and goes on the tape too."""
+        with Tape(pool, self._c.replay) as self._tape:
+            try:
+                yield self._tape
+            finally:
+                self._tape = None
 
 
-def load_library(dtype: torch.dtype, cache_folder: Path) -> ctypes.CDLL:
-    """PyTorch has already loaded an OpenMP runtime, whose threads the library then shares."""
-    target = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    flags = [
-        "-O3",
-        target,
-        "-fno-math-errno",
-        "-fno-trapping-math",
-        "-fopenmp",
-        "-shared",
-        "-fPIC",
-        *DTYPE_FLAGS[dtype],
-    ]
-    # One cache may serve machines with different processors.
-    inputs = flags, sorted(features()), [source.read_text() for source in sorted(_SOURCES.glob("*.[ch]"))]
-    path = cache_folder / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]}.so"
-    try:
-        try:
-            library = _load(path)
-        except OSError:  # It is missing, or damaged.
-            _compile(flags, path)
-            library = _load(path)
-    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        raise BuildError(str(error)) from error
-    for name, (pointers, sizes, floats) in _ARGUMENTS.items():
-        function = getattr(library, name)
-        function.argtypes, function.restype = [c_void_p] * pointers + [c_int64] * sizes + [c_float] * floats, None
-    return library
-
-
-def _load(path: Path) -> ctypes.CDLL:
-    """Mapping a truncated library raises no error. It kills the process with SIGBUS."""
-    contents = path.read_bytes()
-    if contents[-_CHECKSUM_BYTES:] != _checksum(contents[:-_CHECKSUM_BYTES]):
-        raise OSError(f"{path} is damaged")
-    return ctypes.CDLL(str(path))
-
-
-def _checksum(library: bytes) -> bytes:
-    """It follows the library in its file, where the loader does not look, so that one rename publishes both."""
-    return hashlib.sha256(library).digest()
-
-
-def _compile(flags: list[str], path: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Ranks may compile at the same time, and none must load a file that another has half written.
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        built = Path(scratch, path.name)
-        command = [*compiler, *flags, *map(str, sorted(_SOURCES.glob("*.c"))), "-lm", "-o", str(built)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_TIMEOUT_S)
-        if result.returncode:
-            raise BuildError(f"{shlex.join(compiler)} exited with {result.returncode}: {result.stderr.strip()[-500:]}")
-        library = built.read_bytes()
-        built.write_bytes(library + _checksum(library))
-        built.replace(path)
+def _value(argument: Argument, dtype: torch.dtype | None) -> float | None:
+    """C would read any other type or layout as garbage."""
+    if not isinstance(argument, Tensor):
+        return argument
+    if argument.dtype is not dtype or not argument.is_contiguous():
+        found = f"{argument.dtype} with strides {argument.stride()}"
+        raise TypeError(f"Expected a contiguous tensor of {dtype}, got {found}")
+    return argument.data_ptr()

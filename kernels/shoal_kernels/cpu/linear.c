@@ -1,114 +1,312 @@
-// Products of a few tokens with a matrix, in which each weight comes from memory once. Every array is contiguous.
+// Products with a matrix in panels. Every array is contiguous.
 //
-// A tile of sums stays in registers. The tiles are inlined so that their sizes are constants and their loops unroll.
-// Each fetches the next tile's rows, which are too short for the processor to see the pattern by itself.
+// A lane belongs to one output, so a panel is read once from end to end and no sum crosses lanes. A tile of sums for a
+// few tokens stays in registers. The tiles are inlined so that their sizes are constants and their loops unroll.
 
-#include "elements.h"
+#include <stdlib.h>
 
+#include "products.h"
+
+#define PANEL (2 * LANES)
+#define BLOCK 32          // activations that are rounded to bytes with one scale
+#define CACHED_TOKENS 48  // go through all panels together, and stay in the cache meanwhile
 #if defined(__AVX512F__) || defined(__aarch64__)  // These have 32 registers, and the others 16.
-#define DOT_TOKENS 4
-#define TRANSPOSED_ROWS 8
+#define FLOAT_TOKENS 12
+#define PAIR_TOKENS 12
+#define BYTE_TOKENS 8
 #else
-#define DOT_TOKENS 2
-#define TRANSPOSED_ROWS 6
+#define FLOAT_TOKENS 6
+#define PAIR_TOKENS 4
+#define BYTE_TOKENS 4
 #endif
-#define DOT_ROWS 4
-#define LINE 16  // the floats in a cache line
 
-#define TILE static inline __attribute__((always_inline)) void
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16") for
+// Makes the compiler finish a pair of sums here. It would put their terms off, and run out of registers for them.
+#ifdef __aarch64__
+#define SETTLE(pair) __asm__ volatile("" : "+w"(pair[0]), "+w"(pair[1]))
+#else
+#define SETTLE(pair) __asm__ volatile("" : "+v"(pair[0]), "+v"(pair[1]))
+#endif
+
+const int64_t panel_width = PANEL;
 
 typedef struct {
-    const element *matrix, *bias;  // `bias` may be null
-    element *out;
-    int64_t tokens, outputs, inputs;
-} Product;
+    int8_t values[BLOCK];
+    float scale, sum;  // The sum is scaled.
+} Block;
 
-// Past the matrix's end a row is repeated, and `put` drops its sums.
-static inline const element *row_at(const Product *p, int64_t output) {
-    return p->matrix + (output < p->outputs ? output : p->outputs - 1) * p->inputs;
+// The last panel may be narrower. Its loads start early, so that its outputs are in the last lanes.
+typedef struct {
+    const int32_t *words;
+    const uint16_t *scales;
+    const uint8_t *zeros;
+    int64_t width, first_output;  // that of lane 0
+    // A panel's tiles share the work of fetching the next one, so that memory is busy while they compute.
+    const char *ahead;
+    int64_t ahead_step;
+} Panel;
+
+static int64_t words_in_row(const Matrix *m) {
+    return m->inputs / (m->form == PLAIN ? 4 / sizeof(element) : m->form == INT4 ? 8 : 4);
 }
 
-static inline void put(const Product *p, int64_t token, int64_t output, float sum) {
-    if (output < p->outputs) p->out[token * p->outputs + output] = narrow(p->bias ? sum + widen(p->bias[output]) : sum);
+static int64_t groups_in_row(const Matrix *m) { return (m->inputs + m->group_size - 1) / m->group_size; }
+
+Matrix one_expert(const Matrix *stack, int64_t expert) {
+    Matrix m = *stack;
+    int64_t scales = expert * groups_in_row(&m) * ((m.outputs + m.block_outputs - 1) / m.block_outputs);
+    m.words += expert * m.outputs * words_in_row(&m);
+    m.scales = (const char *)m.scales + scales * (m.form == FP8 ? 4 : 2);
+    m.zeros += scales;
+    return m;
 }
 
-// The lanes hold a run of inputs, and are added up at the end.
-TILE dot_tile(const Product *p, const element *x, int64_t first_token, int tokens, int64_t first_row) {
-    int64_t inputs = p->inputs, whole = inputs - inputs % LANES;
-    const element *rows[DOT_ROWS];
-    for (int row = 0; row < DOT_ROWS; row++) rows[row] = row_at(p, first_row + row);
-    x += first_token * inputs;
-    lanes parts[DOT_TOKENS][DOT_ROWS] = {0};
-    for (int64_t i = 0; i < whole; i += LANES) {
-        for (int row = 0; row < DOT_ROWS; row++) {
-            lanes weights = load(rows[row] + i);
-            __builtin_prefetch(rows[row] + DOT_ROWS * inputs + i);
-            for (int token = 0; token < tokens; token++) parts[token][row] += weights * load(x + token * inputs + i);
+static Panel panel_at(const Matrix *m, int64_t first) {
+    int64_t width = m->outputs - first < PANEL ? m->outputs - first : PANEL, early = PANEL - width;
+    int64_t scales = first * groups_in_row(m) - early;
+    const int32_t *words = m->words + first * words_in_row(m) - early;
+    const char *next = (const char *)(words + PANEL * words_in_row(m));
+    return (Panel){words, (const uint16_t *)m->scales + scales, m->zeros + scales, width, first - early, next, 0};
+}
+
+INLINE words load_words(const Panel *p, int64_t index, int half) {
+    return *(const words *)(p->words + index * p->width + half * LANES);
+}
+
+INLINE void fetch_ahead(Panel *p) {
+    for (int line = 0; line < 4 * PANEL; line += 64) __builtin_prefetch(p->ahead + line, 0, 2);
+    p->ahead += p->ahead_step;
+}
+
+// `narrow_weights` says that a word holds two bfloat16 weights, and not one float.
+INLINE void float_tile(Panel *p, int64_t inputs, bool narrow_weights, const float *x, int tokens, lanes sums[][2]) {
+    if (!narrow_weights) {
+        for (int64_t i = 0; i < inputs; i++, fetch_ahead(p)) {
+            lanes w[2] = {(lanes)load_words(p, i, 0), (lanes)load_words(p, i, 1)};
+            UNROLLED(int t = 0; t < tokens; t++) UNROLLED(int h = 0; h < 2; h++) sums[t][h] += w[h] * x[t * inputs + i];
+        }
+        return;
+    }
+#ifdef MULTIPLIES_PAIRS
+    for (int64_t i = 0; i < inputs / 2; i++, fetch_ahead(p)) {
+        words w[2] = {load_words(p, i, 0), load_words(p, i, 1)};
+        UNROLLED(int t = 0; t < tokens; t++) UNROLLED(int h = 0; h < 2; h++)
+            sums[t][h] = add_pairs(sums[t][h], w[h], everywhere(((const word *)x)[t * inputs / 2 + i]));
+    }
+#else
+    lanes odd[1][2] = {0};  // One token alone would wait for each sum before adding the next.
+    for (int64_t i = 0; i < inputs / 2; i++, fetch_ahead(p)) {
+        lanes w[2] = {(lanes)(load_words(p, i, 0) << 16), (lanes)(load_words(p, i, 1) << 16)};
+        UNROLLED(int t = 0; t < tokens; t++) UNROLLED(int h = 0; h < 2; h++) sums[t][h] += w[h] * x[t * inputs + 2 * i];
+        UNROLLED(int t = 0; t < tokens; t++) SETTLE(sums[t]);
+        UNROLLED(int h = 0; h < 2; h++) w[h] = (lanes)(load_words(p, i, h) & ~0xFFFF);
+        UNROLLED(int t = 0; t < tokens; t++) UNROLLED(int h = 0; h < 2; h++)
+            (tokens == 1 ? odd : sums)[t][h] += w[h] * x[t * inputs + 2 * i + 1];
+    }
+    if (tokens == 1) UNROLLED(int h = 0; h < 2; h++) sums[0][h] += odd[0][h];
+#endif
+}
+
+INLINE void byte_tile(Panel *p, const Matrix *m, int form, const Block *x, int tokens, lanes sums[][2]) {
+    int64_t blocks = m->inputs / BLOCK, blocks_in_group = m->group_size / BLOCK, left = blocks_in_group, group = 0;
+    const int passes = form == INT4 ? 2 : 1, block_words = BLOCK / 4 / passes;
+    for (int64_t block = 0; block < blocks; block++, x++) {
+        words dots[BYTE_TOKENS][2] = {0};
+#pragma GCC unroll 4
+        for (int i = 0; i < block_words; i++, fetch_ahead(p)) {
+            UNROLLED(int nibble = 0; nibble < passes; nibble++) {
+                words w[2];
+                UNROLLED(int h = 0; h < 2; h++) {
+                    w[h] = load_words(p, block * block_words + i, h);
+                    if (form == INT4) w[h] = w[h] >> 4 * nibble & 0x0F0F0F0F;
+                }
+                UNROLLED(int t = 0; t < tokens; t++) {
+                    words four = everywhere(((const word *)x[t * blocks].values)[nibble * block_words + i]);
+                    UNROLLED(int h = 0; h < 2; h++)
+                        dots[t][h] = (form == INT4 ? add_nibbles : add_bytes)(dots[t][h], w[h], four);
+                    SETTLE(dots[t]);
+                }
+            }
+        }
+        UNROLLED(int h = 0; h < 2; h++) {
+            lanes scales = load_halves(p->scales + group * p->width + h * LANES);
+            lanes zeros = form == INT4 ? load_bytes(p->zeros + group * p->width + h * LANES) : (lanes){0} + BYTE_ZERO;
+            UNROLLED(int t = 0; t < tokens; t++) {
+                lanes dot = as_floats(form == INT4 ? nibble_sums(dots[t][h]) : dots[t][h]) * x[t * blocks].scale;
+                sums[t][h] += scales * (form == INT4 || BYTE_ZERO ? dot - zeros * x[t * blocks].sum : dot);
+            }
+        }
+        if (!--left) left = blocks_in_group, group++;
+    }
+}
+
+static lanes from_fp8(words bytes) {
+    words size = bytes & 0x7F, tiny = size < 8;
+    words value = (tiny & (words)(as_floats(size) * 0x1p-9f)) | (~tiny & ((size + (120 << 3)) << 20));
+    return (lanes)(value | (bytes & 0x80) << 24);
+}
+
+// Writes a quantized panel's weights as floats, for activations that are not rounded.
+INLINE Panel expand(const Panel *p, const Matrix *m, int form, lanes *floats) {
+    int bits = form == INT4 ? 4 : 8, in_word = 32 / bits;
+    for (int64_t group = 0, groups = groups_in_row(m), i = 0; group < groups; group++) {
+        lanes scales[2] = {0}, zeros[2] = {0};
+        for (int h = 0; h < 2; h++) {
+            if (form == INT4) zeros[h] = load_bytes(p->zeros + group * p->width + h * LANES);
+            if (form != FP8) scales[h] = load_halves(p->scales + group * p->width + h * LANES);
+            for (int lane = 0; form == FP8 && lane < LANES; lane++) {
+                int64_t block = (p->first_output + h * LANES + lane) >> __builtin_ctzll(m->block_outputs);
+                scales[h][lane] = ((const float *)m->scales)[block * groups + group];
+            }
+        }
+        for (; i < (group + 1) * m->group_size && i < m->inputs; i += in_word) {
+            UNROLLED(int j = 0; j < in_word; j++) UNROLLED(int h = 0; h < 2; h++) {
+                words w = load_words(p, i / in_word, h);
+                lanes value = form == INT4   ? as_floats(w >> 4 * j & 15) - zeros[h]
+                              : form == INT8 ? as_floats(w << (24 - 8 * j) >> 24)
+                                             : from_fp8(w >> 8 * j);
+                floats[2 * (i + j) + h] = value * scales[h];
+            }
         }
     }
-    for (int token = 0; token < tokens; token++) {
-        for (int row = 0; row < DOT_ROWS; row++) {
-            float sum = sum_of(parts[token][row]);
-            for (int64_t i = whole; i < inputs; i++) sum += widen(rows[row][i]) * widen(x[token * inputs + i]);
-            put(p, first_token + token, first_row + row, sum);
+    return (Panel){(const int32_t *)floats, NULL, NULL, PANEL, p->first_output, p->ahead, 0};
+}
+
+static __attribute__((noinline)) void put(const Matrix *m, int64_t first_output, lanes sums[][2], const element *bias,
+                                          element *out, int tokens) {
+    int early = -first_output & (PANEL - 1);
+    for (int t = 0; t < tokens; t++, out += m->outputs) {
+        for (int h = 0; bias && h < 2; h++) sums[t][h] += load(bias + first_output + h * LANES);
+        const float *values = (const float *)sums[t];
+#pragma omp simd
+        for (int lane = early; lane < PANEL; lane++) out[first_output + lane] = narrow(values[lane]);
+    }
+}
+
+// How a panel meets the prepared activations.
+enum { AS_FLOATS, AS_PAIRS, AS_BYTES, AS_NIBBLES };
+
+static int64_t prepared_bytes(const Matrix *m) {
+#ifdef MULTIPLIES_PAIRS
+    if (m->form == PLAIN) return 2 * m->inputs;
+#endif
+    return m->rounds ? m->inputs / BLOCK * sizeof(Block) : 4 * m->inputs;
+}
+
+INLINE void tiles(const Matrix *m, Panel p, int way, const char *x, const element *bias, element *out,
+                  int64_t tokens) {
+    const int most = way == AS_FLOATS ? FLOAT_TOKENS : way == AS_PAIRS ? PAIR_TOKENS : BYTE_TOKENS;
+    int64_t steps = way == AS_FLOATS ? m->inputs : words_in_row(m), x_stride = prepared_bytes(m);
+    p.ahead_step = 4 * PANEL * words_in_row(m) / steps / ((tokens + most - 1) / most);
+    UNROLLED(int size = 0; size < 4; size++) {
+        const int count = size ? 8 >> size : most;
+        for (; tokens >= count && (!size || count < most); tokens -= count, x += count * x_stride) {
+            lanes sums[FLOAT_TOKENS][2];
+            UNROLLED(int t = 0; t < count; t++) sums[t][0] = sums[t][1] = (lanes){0};
+            if (way == AS_FLOATS || way == AS_PAIRS) float_tile(&p, m->inputs, way == AS_PAIRS, (float *)x, count, sums);
+            else byte_tile(&p, m, way == AS_BYTES ? INT8 : INT4, (const Block *)x, count, sums);
+            lanes done[FLOAT_TOKENS][2];
+            UNROLLED(int t = 0; t < count; t++) done[t][0] = sums[t][0], done[t][1] = sums[t][1];
+            put(m, p.first_output, done, bias, out, count);
+            out += count * m->outputs;
         }
     }
 }
 
-// For tokens too few to fill the lanes.
-void linear(const element *x, const element *matrix, const element *bias, element *out, int64_t tokens,
-            int64_t outputs, int64_t inputs) {
-    const Product p = {matrix, bias, out, tokens, outputs, inputs};
-#pragma omp parallel for schedule(guided, 16)
-    for (int64_t row = 0; row < outputs; row += DOT_ROWS) {
-        int64_t token = 0;
-        for (; token + DOT_TOKENS <= tokens; token += DOT_TOKENS) dot_tile(&p, x, token, DOT_TOKENS, row);
-        for (; token < tokens; token++) dot_tile(&p, x, token, 1, row);
+void multiply(const Matrix *m, const void *scratch, const element *bias, element *out, int64_t tokens) {
+    int64_t panels = (m->outputs + PANEL - 1) / PANEL, runs = (tokens + CACHED_TOKENS - 1) / CACHED_TOKENS;
+    lanes *expanded = m->form == PLAIN || m->rounds ? NULL : malloc(4 * PANEL * m->inputs);
+#pragma omp for schedule(static)
+    for (int64_t job = 0; job < runs * panels; job++) {
+        int64_t first = job / panels * CACHED_TOKENS, count = tokens - first < CACHED_TOKENS ? tokens - first : CACHED_TOKENS;
+        Panel p = panel_at(m, job % panels * PANEL);
+        const char *x = (const char *)scratch + first * prepared_bytes(m);
+        element *rows = out + first * m->outputs;
+        if (expanded && m->form == INT4) p = expand(&p, m, INT4, expanded);
+        else if (expanded && m->form == INT8) p = expand(&p, m, INT8, expanded);
+        else if (expanded) p = expand(&p, m, FP8, expanded);
+        if (m->rounds && m->form == INT4) tiles(m, p, AS_NIBBLES, x, bias, rows, count);
+        else if (m->rounds) tiles(m, p, AS_BYTES, x, bias, rows, count);
+        else if (expanded || sizeof(element) == 4) tiles(m, p, AS_FLOATS, x, bias, rows, count);
+        else tiles(m, p, AS_PAIRS, x, bias, rows, count);
+    }
+    free(expanded);
+}
+
+// Words of nibbles give their even inputs and their odd ones apart, so for those the even values come first.
+static void round_block(const float *restrict x, bool for_nibbles, Block *restrict block) {
+    int32_t peak_bits = 0, sum = 0, rounded[BLOCK];  // As an integer NaN is the largest, and so reaches the product.
+#pragma omp simd reduction(max : peak_bits)
+    for (int i = 0; i < BLOCK; i++) {
+        int32_t bits = ((const word *)x)[i] & 0x7FFFFFFF;
+        peak_bits = bits > peak_bits ? bits : peak_bits;
+    }
+    float peak;
+    memcpy(&peak, &peak_bits, sizeof peak);
+    float stretch = peak > 1e-30f ? 127 / peak : 0;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < BLOCK; i++) sum += rounded[i] = rintf(x[i] * stretch);
+    block->scale = peak / 127, block->sum = block->scale * sum;
+    if (for_nibbles) {
+#pragma omp simd
+        for (int i = 0; i < BLOCK / 2; i++)
+            block->values[i] = rounded[2 * i], block->values[BLOCK / 2 + i] = rounded[2 * i + 1];
+    } else {
+#pragma omp simd
+        for (int i = 0; i < BLOCK; i++) block->values[i] = rounded[i];
     }
 }
 
-// Each lane holds a token, and meets one weight at a time. `xt` has `inputs` vectors for each run of LANES tokens.
-TILE transposed_tile(const Product *p, const lanes *xt, const float *const rows[TRANSPOSED_ROWS], int64_t first_token,
-                     int vectors, int64_t first_row) {
-    int64_t inputs = p->inputs, i = 0;
-    const element *next = row_at(p, first_row + TRANSPOSED_ROWS);
-    xt += first_token / LANES * inputs;
-    lanes sums[2][TRANSPOSED_ROWS] = {0};
-#define ADD_INPUT(input)                            \
-    for (int row = 0; row < TRANSPOSED_ROWS; row++) \
-        for (int v = 0; v < vectors; v++) sums[v][row] += rows[row][input] * xt[v * inputs + input]
-    for (; i + LINE <= inputs; i += LINE) {
-        for (int row = 0; row < TRANSPOSED_ROWS; row++) __builtin_prefetch(next + i * TRANSPOSED_ROWS + row * LINE);
-#pragma GCC unroll 16
-        for (int j = 0; j < LINE; j++) ADD_INPUT(i + j);
-    }
-    for (; i < inputs; i++) ADD_INPUT(i);
-    for (int token = 0; token < vectors * LANES && first_token + token < p->tokens; token++) {
-        for (int row = 0; row < TRANSPOSED_ROWS; row++)
-            put(p, first_token + token, first_row + row, sums[token / LANES][row][token % LANES]);
+static void widen_run(const Matrix *m, const element *row, int64_t first, int64_t count, float *restrict to) {
+    if (m->order)
+        for (int64_t i = 0; i < count; i++) to[i] = widen(row[m->order[first + i]]);
+    else
+        for (int64_t i = 0; i < count; i++) to[i] = widen(row[first + i]);
+}
+
+void prepare(const Matrix *m, const element *x, const int32_t *picks, void *scratch, int64_t tokens) {
+    int64_t inputs = m->inputs, stride = prepared_bytes(m);
+#pragma omp for schedule(static)
+    for (int64_t token = 0; token < tokens; token++) {
+        const element *row = x + (picks ? picks[token] : token) * inputs;
+        void *to = (char *)scratch + token * stride;
+        if (m->rounds) {
+            for (int64_t first = 0; first < inputs; first += BLOCK) {
+                float wide[BLOCK];
+                widen_run(m, row, first, BLOCK, wide);
+                round_block(wide, m->form == INT4, (Block *)to + first / BLOCK);
+            }
+        } else if (stride == 4 * inputs) {
+            widen_run(m, row, 0, inputs, to);
+        } else {
+            memcpy(to, row, stride);
+        }
     }
 }
 
-// `scratch` has room for the tokens, rounded up to 16, as floats.
-void linear_transposed(const element *x, const element *matrix, const element *bias, element *out, lanes *scratch,
-                       int64_t tokens, int64_t outputs, int64_t inputs) {
-    const Product p = {matrix, bias, out, tokens, outputs, inputs};
+// Looks up rows of a plain or an int8 matrix.
+EXPORT embed(const int32_t *ids, const Matrix *m, element *out, int64_t tokens) {
+    int64_t in_word = m->inputs / words_in_row(m);
+#pragma omp parallel for if (tokens > 8)
+    for (int64_t token = 0; token < tokens; token++) {
+        Panel p = panel_at(m, ids[token] / PANEL * PANEL);
+        int64_t lane = ids[token] - p.first_output;
+        element *row = out + token * m->inputs;
+        for (int64_t i = 0; m->form == PLAIN && i < words_in_row(m); i++)
+            memcpy(row + i * in_word, p.words + i * p.width + lane, 4);
+        for (int64_t i = 0; m->form == INT8 && i < m->inputs; i++) {
+            float scale = load_halves(p.scales + i / m->group_size * p.width + lane / LANES * LANES)[lane % LANES];
+            row[i] = narrow(((const int8_t *)(p.words + i / 4 * p.width + lane))[i % 4] * scale);
+        }
+    }
+}
+
+// `bias` may be null.
+EXPORT linear(const element *x, const Matrix *matrix, const element *bias, element *out, void *scratch, int64_t tokens) {
 #pragma omp parallel
     {
-#pragma omp for
-        for (int64_t i = 0; i < inputs; i++) {
-            for (int64_t token = 0; token < tokens || token % LANES; token++)
-                scratch[token / LANES * inputs + i][token % LANES] = token < tokens ? widen(x[token * inputs + i]) : 0;
-        }
-#pragma omp for schedule(guided, 8)
-        for (int64_t first = 0; first < outputs; first += TRANSPOSED_ROWS) {
-            float widened[TRANSPOSED_ROWS][sizeof(element) < sizeof(float) ? inputs : 1];
-            const float *rows[TRANSPOSED_ROWS];
-            for (int row = 0; row < TRANSPOSED_ROWS; row++)
-                rows[row] = floats(row_at(&p, first + row), inputs, widened[row]);
-            int64_t token = 0;
-            for (; token + LANES < tokens; token += 2 * LANES) transposed_tile(&p, scratch, rows, token, 2, first);
-            if (token < tokens) transposed_tile(&p, scratch, rows, token, 1, first);
-        }
+        prepare(matrix, x, NULL, scratch, tokens);
+        multiply(matrix, scratch, bias, out, tokens);
     }
 }

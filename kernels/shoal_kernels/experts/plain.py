@@ -9,8 +9,9 @@ from torch import Tensor
 
 from shoal_kernels.interface import Routing
 from shoal_kernels.linear import plain as matmul
-from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix, Matrix
+from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix, Int8Matrix, Matrix, RowMatrix
 from shoal_kernels.opaque import opaque
+from shoal_kernels.panels import in_rows
 
 
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -30,7 +31,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> t
 
 
 def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor) -> Tensor:
-    gate, up, down = (_flatten(matrix) for matrix in (experts.gate, experts.up, experts.down))
+    gate, up, down = (_flatten(in_rows(matrix)) for matrix in (experts.gate, experts.up, experts.down))
     return _experts_mlp(x, ids, shares, experts.first, *gate, *up, *down)
 
 
@@ -44,18 +45,22 @@ def workspace_bytes(experts: Experts, top_k: int, tokens: int, dtype: torch.dtyp
     return max(choosing, sorting + running + unpacking)
 
 
-def _flatten(matrix: Matrix) -> tuple[list[Tensor], list[int]]:
-    """An opaque operation takes only tensors and numbers. The count of sizes tells the forms apart."""
+def _flatten(matrix: RowMatrix) -> tuple[list[Tensor], list[int]]:
+    """An opaque operation takes only tensors and numbers. Their counts tell the forms apart."""
     if isinstance(matrix, Int4Matrix):
         order = [] if matrix.input_groups is None else [matrix.input_groups]
         return [matrix.packed, matrix.scales, matrix.zeros, *order], [matrix.group_size]
     if isinstance(matrix, Fp8Matrix):
         return [matrix.values, matrix.scales], [matrix.block_outputs, matrix.block_inputs]
+    if isinstance(matrix, Int8Matrix):
+        return [matrix.values, matrix.scales], [matrix.group_size]
     return [matrix], []
 
 
 def _one_expert(tensors: Sequence[Tensor], sizes: Sequence[int], expert: int) -> Matrix:
     own = [tensor[expert] for tensor in tensors]
+    if len(sizes) == 1 and len(own) == 2:
+        return Int8Matrix(own[0], own[1], sizes[0])
     if len(sizes) == 1:
         return Int4Matrix(own[0], own[1], own[2], sizes[0], *own[3:])
     return Fp8Matrix(own[0], own[1], *sizes) if sizes else own[0]

@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal_kernels.matrix import Fp8Matrix, Int4Matrix, Matrix
+from shoal_kernels.matrix import Fp8Matrix, Int4Matrix, Int8Matrix, Matrix, Panels
+from shoal_kernels.panels import in_rows
+
+Quantized = Int4Matrix | Fp8Matrix | Int8Matrix
 
 CPU_TILE_WEIGHTS = 1 << 19  # few enough to be multiplied while they are still in the cache
 GPU_TILE_WEIGHTS = 1 << 23
@@ -15,7 +18,7 @@ TRANSPOSED_TOKENS = range(8, 33)
 
 
 def linear(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
-    if isinstance(matrix, Tensor):
+    if isinstance(matrix := in_rows(matrix), Tensor):
         if x.is_cpu and x.dtype == torch.float32 and bias is None and len(x) in TRANSPOSED_TOKENS:
             return torch.mm(matrix, x.t().contiguous()).t().contiguous()
         return F.linear(x, matrix, bias)
@@ -33,8 +36,17 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
     return out
 
 
+def embed(token_ids: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if isinstance(matrix := in_rows(matrix), Tensor):
+        return F.embedding(token_ids, matrix)
+    assert isinstance(matrix, Int8Matrix)
+    values, scales = matrix.values.index_select(0, token_ids), matrix.scales.index_select(1, token_ids)
+    return dequantize(Int8Matrix(values, scales, matrix.group_size)).to(dtype).contiguous()
+
+
 def workspace_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
     """A tile's weights with their scales and zeros, the previous tile's weights, and a tile's outputs."""
+    matrix = matrix.stored if isinstance(matrix, Panels) else matrix
     if isinstance(matrix, Tensor):
         return min(tokens, TRANSPOSED_TOKENS[-1]) * sum(matrix.shape[-2:]) * 4 * (dtype == torch.float32)
     outputs, inputs = matrix.shape[-2:]
@@ -48,11 +60,13 @@ def sorted_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
     return tokens * matrix.shape[-1] * dtype.itemsize if has_order else 0
 
 
-def dequantize(matrix: Int4Matrix | Fp8Matrix) -> Tensor:
+def dequantize(matrix: Quantized) -> Tensor:
     """[..., outputs, inputs] in float32."""
     if isinstance(matrix, Fp8Matrix):
         scales = matrix.scales.repeat_interleave(matrix.block_outputs, dim=-2)[..., : matrix.shape[-2], :]
         return _scale_runs(_widen(matrix.values), None, scales, matrix.block_inputs)
+    if isinstance(matrix, Int8Matrix):
+        return _scale_runs(matrix.values.float(), None, matrix.scales.mT.float(), matrix.group_size)
     if matrix.order is not None:
         return dequantize(replace(matrix, order=None)).index_select(1, matrix.order.argsort())
     pairs = matrix.packed.view(torch.uint8).to(torch.int16)
@@ -84,7 +98,9 @@ def _tile_rows(inputs: int, tile_weights: int) -> int:
     return 128 * max(1, tile_weights // (128 * inputs))
 
 
-def _rows(matrix: Int4Matrix | Fp8Matrix, rows: slice) -> Int4Matrix | Fp8Matrix:
+def _rows(matrix: Quantized, rows: slice) -> Quantized:
+    if isinstance(matrix, Int8Matrix):
+        return Int8Matrix(matrix.values[rows], matrix.scales[:, rows], matrix.group_size)
     if isinstance(matrix, Int4Matrix):
         scales, zeros = matrix.scales[:, rows], matrix.zeros[:, rows]
         return Int4Matrix(matrix.packed[rows], scales, zeros, matrix.group_size, matrix.input_groups)

@@ -28,6 +28,7 @@ def matrix_tensors(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None
         return matrix.packed.view(torch.int16), matrix.scales, matrix.zeros, matrix.input_groups
     if isinstance(matrix, Fp8Matrix):
         return matrix.values.view(torch.uint8), matrix.scales, None, None
+    assert isinstance(matrix, Tensor), "the other forms are the CPU's"
     return matrix, None, None, None
 
 

@@ -9,7 +9,7 @@ from shoal_kernels.experts import plain as mixture
 from shoal_kernels.interface import Kernels, PreNorm, Routing
 from shoal_kernels.linear import plain as matmul
 from shoal_kernels.linear.tiles import CLASS_SIZES
-from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix, Matrix
+from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix, Int8Matrix, Matrix, Panels
 from shoal_kernels.proof.trial import Inputs, Run, Trial
 
 TOKENS = 5  # for the operations that have one variant for any count
@@ -18,6 +18,10 @@ _NUDGE = 1e-3  # far more than the order of a sum changes a router's logits
 
 def matrix_name(matrix: Matrix) -> str:
     size = " x ".join(map(str, matrix.shape))
+    if isinstance(matrix, Panels):
+        return matrix_name(matrix.stored) + ", with int8 activations" * matrix.rounds
+    if isinstance(matrix, Int8Matrix):
+        return f"int8 {size} in groups of {matrix.group_size}"
     if isinstance(matrix, Int4Matrix):
         groups = "act-order" if matrix.input_groups is not None else f"groups of {matrix.group_size}"
         return f"int4 {size} in {'sorted ' * (matrix.order is not None)}{groups}"
@@ -53,6 +57,15 @@ def linear_trial(tokens: int, matrix: Matrix, biased: bool, dtype: torch.dtype) 
         return (kernels.linear(inputs.normal(tokens, width), matrix, _bias(inputs, outputs, biased)),)
 
     return _product_trial("linear", ", with a bias" * biased, run, tokens, matrix, dtype)
+
+
+def embedding_trial(matrix: Matrix, dtype: torch.dtype) -> Trial:
+    count, width = matrix.shape
+
+    def run(kernels: Kernels, inputs: Inputs) -> tuple[Tensor]:
+        return (kernels.embed(torch.cat([inputs.below(count, TOKENS), inputs.ints([count - 1])]), matrix, dtype),)
+
+    return Trial("embed", f"{TOKENS + 1} rows of {matrix_name(matrix)}", run, dtype, 4 * 4 * TOKENS * width)
 
 
 def norm_linear_trial(tokens: int, matrix: Matrix, biased: bool, gated: bool, first: bool, dtype: torch.dtype) -> Trial:
@@ -105,6 +118,8 @@ def _product_trial(method: str, extras: str, run: Run, tokens: int, matrix: Matr
 
 def _rounding(matrix: Matrix, tokens: int, dtype: torch.dtype) -> torch.dtype:
     """Beyond the first class of token counts, a product with an FP8 matrix may round its activations to FP8."""
+    if isinstance(matrix, Panels):  # Int8 in blocks has a bit less than bfloat16, and is held to the same bound.
+        return torch.bfloat16 if matrix.rounds else dtype
     rounds = isinstance(matrix, Fp8Matrix) and tokens > CLASS_SIZES[0] and dtype.itemsize == 2
     return torch.float8_e4m3fn if rounds else dtype
 

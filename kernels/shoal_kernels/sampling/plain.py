@@ -1,7 +1,7 @@
 """Sampling row by row, where each row pays only for the settings that it uses."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 
 import torch
@@ -13,8 +13,6 @@ from shoal_kernels.sampling import noise
 
 MAX_LOGIT = 1e30  # stays finite when divided by the lowest temperature
 FIRST_CANDIDATES = 128  # top-p looks at this many of the likeliest tokens, then at eight times as many, and so on
-
-GumbelArgmax = Callable[[Tensor, Tensor], Tensor]  # of a row of scores, with the noise that its key gives
 
 
 def sample(logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool = False) -> Tensor:
@@ -37,15 +35,9 @@ def _sample(
     allowed: Tensor | None,
     keep_scores: bool,
 ) -> Tensor:
-    draws = Draws(rows, positions, drafts, allowed)
-    return sample_with(_gumbel_argmax, logits, SamplingTable(*columns), draws, keep_scores)
-
-
-def sample_with(argmax: GumbelArgmax, logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool) -> Tensor:
-    """`argmax` draws from the rows that nothing cuts. For `keep_scores`, it must leave the noise in them."""
-    rows, positions = draws.rows, draws.positions
-    _penalize(logits, table, rows, positions, draws.drafts)
-    _bias_and_ban(logits, table, rows, positions, draws.allowed)
+    table = SamplingTable(*columns)
+    _penalize(logits, table, rows, positions, drafts)
+    _bias_and_ban(logits, table, rows, positions, allowed)
     logits.nan_to_num_(nan=-math.inf, posinf=MAX_LOGIT, neginf=-math.inf)
 
     temperatures = table.temperature[rows].tolist()
@@ -54,7 +46,7 @@ def sample_with(argmax: GumbelArgmax, logits: Tensor, table: SamplingTable, draw
     keys = noise.stream_keys(table.seeds[rows], positions)
     cuts = zip(table.top_k[rows].tolist(), table.top_p[rows].tolist(), table.min_p[rows].tolist(), strict=True)
     tokens = [
-        _draw(argmax, scores.div_(temperature), key, *cut, keep_scores) if temperature else scores.max(0).indices
+        _draw(scores.div_(temperature), key, *cut, keep_scores) if temperature else scores.max(0).indices
         for scores, temperature, key, cut in zip(logits, temperatures, keys, cuts, strict=True)
     ]
     return torch.stack(tokens).int()
@@ -91,13 +83,7 @@ def _bias_and_ban(
         logits.masked_fill_((allowed[:, :, None] & bits == 0).flatten(1)[:, : logits.shape[1]], -math.inf)
 
 
-def _gumbel_argmax(scores: Tensor, key: Tensor) -> Tensor:
-    return scores.add_(noise.gumbel(key, torch.arange(len(scores), device=scores.device))).max(0).indices
-
-
-def _draw(
-    argmax: GumbelArgmax, scores: Tensor, key: Tensor, top_k: int, top_p: float, min_p: float, keep_scores: bool
-) -> Tensor:
+def _draw(scores: Tensor, key: Tensor, top_k: int, top_p: float, min_p: float, keep_scores: bool) -> Tensor:
     peak = scores.max()
     if peak == -math.inf:
         return torch.zeros_like(key)
@@ -105,7 +91,7 @@ def _draw(
     if min_p > 0:
         threshold = max(threshold, float(peak + math.log(min_p)))
     if threshold == -math.inf:
-        return argmax(scores, key)
+        return scores.add_(noise.gumbel(key, torch.arange(len(scores), device=scores.device))).max(0).indices
 
     kept = (scores >= threshold).nonzero()[:, 0]
     noisy = scores[kept] + noise.gumbel(key, kept)

@@ -21,6 +21,7 @@ class Int4Form:
     # Added to each word of stored zeros, and not to each nibble: a zero of 0 has borrowed from its neighbour.
     zeros_offset: int = 0
     act_order: bool = False
+    on_load = False
 
     @property
     def split_unit(self) -> int:
@@ -40,7 +41,17 @@ class Fp8Form:
         return math.lcm(self.block_outputs, self.block_inputs)
 
 
-Form = Int4Form | Fp8Form
+@dataclass(frozen=True)
+class Int8Form:
+    """The embedding and the head take this form too."""
+
+    method = "int8"
+    on_load = True
+    group_size = split_unit = 32
+
+
+Form = Int4Form | Fp8Form | Int8Form
+MADE_ON_LOAD: dict[str | None, Form] = {"fp8": Fp8Form(on_load=True), "int8": Int8Form()}
 
 
 @dataclass(frozen=True)
@@ -86,9 +97,10 @@ def choose_packing(stored: Packing | None, flag: str | None) -> Packing | None:
     """`flag` is the value of --quantization. The int4 kernels are the same with `_marlin` and without."""
     if flag is None or (stored and stored.form.method == flag.removesuffix("_marlin")):
         return stored
-    if stored is None and flag == "fp8":
-        return Packing(Fp8Form(on_load=True))
-    found = f"quantized with {stored.form.method}" if stored else "not quantized, and only fp8 can be made on loading"
+    if stored is None and flag in MADE_ON_LOAD:
+        return Packing(MADE_ON_LOAD[flag])
+    plain = "not quantized, and only fp8 and int8 can be made on loading"
+    found = f"quantized with {stored.form.method}" if stored else plain
     raise LaunchError(f"--quantization {flag} contradicts the checkpoint, which is {found}. Leave the flag out.")
 
 

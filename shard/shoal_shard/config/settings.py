@@ -55,8 +55,9 @@ class Precision:
         "or on one node bfloat16 where both the checkpoint and the processor have it.",
     ] = "auto"
     quantization: Annotated[
-        Literal["gptq", "gptq_marlin", "awq", "awq_marlin", "fp8"] | None,
-        "Default: the checkpoint's, which this must not contradict. `fp8` also quantizes plain weights as they load.",
+        Literal["gptq", "gptq_marlin", "awq", "awq_marlin", "fp8", "int8"] | None,
+        "Default: the checkpoint's, which this must not contradict. `fp8` also quantizes plain weights as they load, "
+        "and so does `int8`, on the CPU.",
     ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3"], "`auto` is --dtype. Both others take one byte a value, at some accuracy."
@@ -210,7 +211,7 @@ class Graphs:
         int | None, "The most tokens in a step that --enable-piecewise-cuda-graph captures. Default: 1024, for a pod."
     ] = None
     record_cpu_graphs: Annotated[
-        bool, "On the CPU, record each captured step once and replay it, as a GPU would. For testing."
+        bool, "On the CPU, record and replay the plain kernels under the rules of a GPU's graphs. For testing."
     ] = False
 
     def __post_init__(self) -> None:

@@ -10,8 +10,8 @@ from torch.profiler import ProfilerActivity
 
 from shoal_kernels.attention.choice import flashinfer_throughout, unsupported_reason
 from shoal_kernels.cpu import processor
+from shoal_kernels.cpu.compiler import DTYPE_FLAGS
 from shoal_kernels.cpu.kernels import CpuKernels
-from shoal_kernels.cpu.library import DTYPE_FLAGS
 from shoal_kernels.interface import AttentionShape, Kernels
 from shoal_kernels.plain import PlainKernels
 from shoal_kernels.swapped import SwappedKernels
@@ -20,7 +20,7 @@ from shoal_shard.config.settings import EngineSettings, Graphs, Topology
 from shoal_shard.config.sizes import FreeMemory
 from shoal_shard.config.split import split_heads
 from shoal_shard.config.traits import CPU, CUDA, DeviceTraits
-from shoal_shard.engine.graphs import Capture, cuda_capture, recorded_capture
+from shoal_shard.engine.graphs import Capture, TapeCapture, cuda_capture, recorded_capture
 from shoal_shard.engine.tuning_table import UNTUNED, Tuning
 from shoal_shard.errors import LaunchError
 from shoal_shard.host.memory import host_free_bytes
@@ -53,7 +53,7 @@ class Backend(ABC):
     def _own_kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning) -> Kernels | None: ...
 
     @abstractmethod
-    def capture(self, graphs: Graphs) -> Capture: ...
+    def capture(self, graphs: Graphs, kernels: Kernels) -> Capture: ...
 
     @abstractmethod
     def free_memory(self, topology: Topology, local_pids: Sequence[int]) -> FreeMemory:
@@ -78,9 +78,11 @@ class CpuBackend(Backend):
         dtype = getattr(torch, self.dtype(settings, config))
         if settings.graphs.record_cpu_graphs or dtype not in DTYPE_FLAGS:  # A recording sees only PyTorch's operations.
             return None
-        return CpuKernels(dtype, cache_folder() / "cpu")
+        return CpuKernels(dtype, cache_folder() / "cpu", exact=settings.precision.dtype == "float32")
 
-    def capture(self, graphs: Graphs) -> Capture:
+    def capture(self, graphs: Graphs, kernels: Kernels) -> Capture:
+        if isinstance(kernels, CpuKernels) and kernels.library:
+            return TapeCapture(kernels.library)
         return recorded_capture() if graphs.record_cpu_graphs else Capture()
 
     def free_memory(self, topology: Topology, local_pids: Sequence[int]) -> FreeMemory:
@@ -93,6 +95,11 @@ class CpuBackend(Backend):
 class CudaBackend(Backend):
     traits = CUDA
     profiled = (ProfilerActivity.CPU, ProfilerActivity.CUDA)
+
+    def kernels(self, settings: EngineSettings, config: ModelConfig, tuning: Tuning = UNTUNED) -> Kernels:
+        if settings.precision.quantization == "int8":
+            raise LaunchError("--quantization int8 is for the CPU. On a GPU, use --quantization fp8.")
+        return super().kernels(settings, config, tuning)
 
     def _auto_dtype(self, stored: str, topology: Topology) -> str:
         return stored
@@ -111,7 +118,7 @@ class CudaBackend(Backend):
             flashinfer_wins=wins[choice.attention_backend],
         )
 
-    def capture(self, graphs: Graphs) -> Capture:
+    def capture(self, graphs: Graphs, kernels: Kernels) -> Capture:
         return cuda_capture(self.device)
 
     def free_memory(self, topology: Topology, local_pids: Sequence[int]) -> FreeMemory:

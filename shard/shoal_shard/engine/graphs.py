@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from shoal_kernels.cpu.library import Library
+from shoal_kernels.cpu.tape import Pool
 from shoal_shard.engine.recording import recording
 
 Work = Callable[[], object]
@@ -15,7 +17,7 @@ Gapped = Callable[[Gap], None]  # work that calls its argument at each of its ga
 
 
 class Capture:
-    """Captures nothing: to replay work is to call it again. A CPU serves this way."""
+    """Captures nothing: to replay work is to call it again. The plain kernels serve this way on a CPU."""
 
     makes_graphs = False
 
@@ -24,6 +26,20 @@ class Capture:
 
     def piecewise(self, work: Gapped) -> Gapped:
         return work
+
+
+class TapeCapture(Capture):
+    """Steps that hold prefill are left alone, since Python is a small part of their time."""
+
+    makes_graphs = True
+
+    def __init__(self, library: Library) -> None:
+        self._library, self._pool = library, Pool()
+
+    def __call__(self, work: Work) -> Work:
+        with self._library.recording(self._pool) as tape:
+            work()
+        return tape.replay if tape.replayable else work
 
 
 class _GraphCapture(Capture):

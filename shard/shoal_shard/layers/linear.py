@@ -1,15 +1,16 @@
 """Matrix multiplication by one rank's block of one or more checkpoint matrices."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
-from shoal_kernels.linear.plain import dequantize
+from shoal_kernels.linear.plain import Quantized, dequantize
 from shoal_kernels.matrix import Matrix
-from shoal_shard.checkpoint.packing import Form, Fp8Form, Int4Form
+from shoal_kernels.plain import PlainKernels
+from shoal_shard.checkpoint.packing import Form, Int4Form
 from shoal_shard.config.split import Share, spread
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.slices import Slice, Stored
@@ -116,14 +117,14 @@ class Unpacked(Stored):
 
     def __init__(self, parts: Parts, inputs: int, projection: Projection, *, usually_packed: bool) -> None:
         super().__init__()
-        form = parts.packing and parts.packing.form
-        usually_packed = usually_packed and not (isinstance(form, Fp8Form) and form.on_load)
+        usually_packed = usually_packed and not (parts.packing and parts.packing.form.on_load)
+        parts = replace(parts, kernels=PlainKernels())  # They leave a matrix in rows.
         self.stored = Linear(parts, Share.whole(inputs), [projection], bias=False, usually_packed=usually_packed)
         matrix = self.stored.runs[0][0].matrix
         self.tensor = matrix if isinstance(matrix, Tensor) else parts.parameter(*matrix.shape)
 
     def finish(self) -> None:
-        if not isinstance(matrix := self.stored.runs[0][0].matrix, Tensor):
+        if isinstance(matrix := self.stored.runs[0][0].matrix, Quantized):
             self.tensor.copy_(dequantize(matrix))
 
 

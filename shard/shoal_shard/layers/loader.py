@@ -148,7 +148,7 @@ def _fill(read: _Read, block: Tensor) -> None:
 def _compare(read: _Read, block: Tensor, rows_at_once: int = 1024) -> None:
     # A few rows at a time, since the memory plan leaves no room on the device for a second embedding.
     for loaded, stored in zip(read.piece.target.split(rows_at_once), block.split(rows_at_once), strict=True):
-        if not torch.equal(loaded, stored.to(loaded)):
+        if not torch.equal(loaded, (convert(stored) if (convert := read.piece.convert) else stored).to(loaded)):
             raise LaunchError(
                 f"{read.name} in {read.path} differs from {read.piece.name}, although {files.CONFIG} ties them. "
                 "Set `tie_word_embeddings` to false to use both."

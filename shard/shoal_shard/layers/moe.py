@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shoal_kernels.interface import Routing
 from shoal_kernels.matrix import Experts
 from shoal_shard.checkpoint.config import MoeConfig
-from shoal_shard.checkpoint.packing import Fp8Form
+from shoal_shard.checkpoint.packing import Int4Form
 from shoal_shard.config.split import Share, split_experts
 from shoal_shard.layers.linear import Projection, Unpacked, locate_projections
 from shoal_shard.layers.mlp import GatedMLP
@@ -69,7 +69,7 @@ class MixtureOfExperts(Stored):
         gate, up, _ = self.projections
         self.stacked, first_name = "{}" not in gate.name, gate.name.format(0)
         form = parts.form_of(first_name)
-        if self.stacked and not isinstance(form, Fp8Form):
+        if self.stacked and isinstance(form, Int4Form):
             form = None  # The int4 formats have no way to store a stack.
         widening = Cut(first_name, self.inner.size, hidden, (gate.outputs.start, up.outputs.start), (self.held.size,))
         narrowing = Cut(first_name, hidden.size, self.inner, (0,), (self.held.size,))
@@ -109,3 +109,7 @@ class MixtureOfExperts(Stored):
                 source = Source(name, projection.outputs, expert=(expert - self.held.start if held else 0,))
                 for piece in (*weight.slices(source), *blank_bias(self.parts, source)):
                     yield piece if held else piece.unread()
+
+    def finish(self) -> None:
+        for weight in self.weights:
+            weight.finish()

@@ -7,7 +7,7 @@ from torch import nn
 
 from shoal_kernels.interface import Kernels
 from shoal_shard.checkpoint.config import ModelConfig, MoeConfig
-from shoal_shard.checkpoint.packing import Form, Packing, choose_packing
+from shoal_shard.checkpoint.packing import MADE_ON_LOAD, Form, Packing, choose_packing
 from shoal_shard.errors import LaunchError
 from shoal_shard.parallel.group import Layout
 
@@ -37,7 +37,7 @@ class Parts:
 
     def for_draft(self, config: ModelConfig) -> "Parts":
         """The flags describe the target. A draft follows them as far as its own checkpoint allows."""
-        quantization = "fp8" if self.quantization == "fp8" and not config.packing else None
+        quantization = self.quantization if self.quantization in MADE_ON_LOAD and not config.packing else None
         return replace(self, quantization=quantization, ep_size=self.ep_size if isinstance(config, MoeConfig) else 1)
 
     @property

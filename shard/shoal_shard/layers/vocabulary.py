@@ -1,15 +1,18 @@
 """The embedding and the head, split by tokens over the ranks of a shard."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shoal_shard.checkpoint.packing import Int8Form
 from shoal_shard.config.split import Share, split
 from shoal_shard.layers.parts import ALIGNED, Parts
 from shoal_shard.layers.slices import Slice, Stored
+from shoal_shard.layers.weights.base import Cut, Source
+from shoal_shard.layers.weights.forms import make_weight
 
 
 class TokenMatrix(Stored):
@@ -19,24 +22,26 @@ class TokenMatrix(Stored):
         self, parts: Parts, name: str, vocab_size: int, hidden_size: int, tied_name: str | None = None
     ) -> None:
         super().__init__()
-        self.kernels = parts.kernels
+        self.kernels, self.dtype = parts.kernels, parts.dtype
         self.name = name
         self.tied_name = tied_name
         self.group = parts.layout.shard
         self.shares = split(vocab_size, self.group.size, "tokens", ALIGNED)
         self.own = self.shares[self.group.rank]
-        self.weight = parts.parameter(self.own.size, hidden_size)
+        form = parts.form_of(name)
+        cut = Cut(name, self.own.size, Share.whole(hidden_size), (self.own.start,))
+        self.weight = make_weight(parts, form if isinstance(form, Int8Form) else None, cut)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self.group.size == 1:
-            return functional.embedding(token_ids, self.weight)
+            return self.kernels.embed(token_ids, self.weight.matrix, self.dtype)
         rows = token_ids - self.own.start
         held = rows.clamp(0, self.own.size - 1)
-        vectors = functional.embedding(held, self.weight)
+        vectors = self.kernels.embed(held, self.weight.matrix, self.dtype)
         return self.group.all_reduce(vectors.masked_fill_((held != rows).unsqueeze(1), 0))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.kernels.linear(hidden.contiguous(), self.weight, None)
+        logits = self.kernels.linear(hidden.contiguous(), self.weight.matrix, None)
         if self.group.size == 1:
             return logits
         # Gathering needs equal shapes, and no share is wider than the first.
@@ -47,8 +52,8 @@ class TokenMatrix(Stored):
         return torch.cat([logits[rank, :, : share.size] for rank, share in enumerate(self.shares)], dim=1)
 
     def slices(self) -> Iterator[Slice]:
-        hidden_size = self.weight.shape[1]
-        block = (self.own, Share.whole(hidden_size))
-        tied_name = self.tied_name and f"{self.tied_name}.weight"
-        bound = math.sqrt(3 / hidden_size)  # gives logits of unit variance
-        yield Slice(f"{self.name}.weight", block, self.weight, (-bound, bound), tied_name)
+        for piece in self.weight.slices(Source(self.name, self.own)):
+            yield replace(piece, tied_name=self.tied_name and f"{self.tied_name}.weight")
+
+    def finish(self) -> None:
+        self.weight.finish()

@@ -60,8 +60,7 @@ class RankSizer:
         upload_bytes = 16 * RowLayout(capacity).size
         step_bytes, pool_bytes = self._engine.peak_bytes(capacity)
         activation_bytes, buffer_bytes = upload_bytes + step_bytes, self._engine.buffer_bytes(capacity)
-        has_graphs = traits.device_graphs and capacity.buckets
-        graph_bytes = pool_bytes + self._graph_overhead_bytes(capacity) if has_graphs else 0
+        graph_bytes = pool_bytes + self._graph_overhead_bytes(capacity, pool_bytes) if capacity.buckets else 0
         # Blocks that one stage frees do not always suit the next.
         slack_bytes = activation_bytes // 2 + self._rounding_bytes + allowances.open_segments_bytes
         if traits.own_memory:
@@ -88,8 +87,10 @@ class RankSizer:
         )
         return sum(self._parts.kernels.workspace_bytes(shape, limits) for shape in attention_shapes(self._paged))
 
-    def _graph_overhead_bytes(self, capacity: Capacity) -> int:
+    def _graph_overhead_bytes(self, capacity: Capacity, pool_bytes: int) -> int:
         """The kernels' workspace in the graphs' pool, and the driver's copy of each graph."""
+        if not self._traits.device_graphs:
+            return pool_bytes  # The pool of the CPU's tapes lends whole blocks, which leaves gaps.
         allowances, rows, (layers, *draft_layers) = self._traits.allowances, capacity.buckets[-1], self._layers
         layer_bytes = (layers + capacity.most_new_tokens * sum(draft_layers)) * allowances.graph_layer_bytes
         driver_bytes = len(capacity.buckets) * len(capacity.widths) * (allowances.graph_bytes + layer_bytes)

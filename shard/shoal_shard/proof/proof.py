@@ -37,7 +37,8 @@ class Proof:
         self._fingerprint = backend.fingerprint()
         self._samples = Samples(models)
         self._trials = list_trials(self._samples, parts, capacity)
-        self._replays = [*replays.list_replays(capacity)] if backend.capture(settings.graphs).makes_graphs else []
+        makes_graphs = backend.capture(settings.graphs, parts.kernels).makes_graphs
+        self._replays = [*replays.list_replays(capacity)] if makes_graphs else []
         self._cache = ProofCache(self._conditions(models, capacity)) if cached else None
         due = bool(self._trials or self._replays) and not (self._cache and self._cache.holds())
         self.due = world.on_any_rank(due)

@@ -26,7 +26,7 @@ Models = Sequence[Model]
 # A "normed" product follows a norm, and a "gated" one stands between a norm and SwiGLU.
 Role = Literal["alone", "normed", "gated", "head"]
 
-_HEAD_TOKENS = 20  # A head is never packed, and no variant for plain weights starts above this.
+_HEAD_TOKENS = 23  # No variant for the forms that a head takes starts above this.
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,7 @@ def _attention_trials(block: Attention | LatentAttention, parts: Parts, capacity
 def _matrix_trials(samples: Samples, parts: Parts, capacity: Capacity) -> Iterator[Trial]:
     kernels, dtype = parts.kernels, parts.dtype
     pod_tokens = capacity.step_tokens * parts.layout.pod.size // parts.layout.shard.size
+    yield from (layers.embedding_trial(site.matrix, dtype) for site in samples.sites if site.role == "head")
     for tokens in sorted({min(count, pod_tokens) for count in kernels.proof_token_counts}):
         for site in samples.sites:
             if site.role != "head" or tokens <= _HEAD_TOKENS:
@@ -133,7 +134,7 @@ def _sites_of(block: nn.Module, *, follows_norm: bool) -> Iterator[Site]:
     elif isinstance(block, RowParallelLinear):
         yield from _sites(block)
     elif isinstance(block, TokenMatrix):
-        yield Site(block, block.weight, False, "head")
+        yield Site(block, block.weight.matrix, False, "head")
 
 
 def _sites(linear: Linear, role: Role = "alone") -> list[Site]:

@@ -209,7 +209,7 @@ class Engine:
 
     def _warm_up(self, parts: Parts, earlier: WarmUpPass | None) -> float:
         """Captures the graphs and proves them. Returns the seconds of the slowest step."""
-        capture, tick = self._backend.capture(self._settings.graphs), self._reporter.tick
+        capture, tick = self._backend.capture(self._settings.graphs, parts.kernels), self._reporter.tick
         short = earlier is not None and not earlier.due
         slowest_step_s = warm_up(self.runner, parts.kernels.warm_up_token_counts, capture, tick, short)
         if self.proof.due:

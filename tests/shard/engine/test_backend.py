@@ -8,6 +8,8 @@ import torch
 from shoal_kernels.interface import AttentionShape, WorkLimits
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.engine.backend import backend_for
+from shoal_shard.errors import LaunchError
+from tests.kernels.weights import random_matrix
 
 TWO_NODES = {"nnodes": 2, "tp": 2, "dist_init_addr": "127.0.0.1:1"}
 
@@ -43,6 +45,18 @@ def test_the_cpus_dtype_is_the_one_that_it_runs_fast(monkeypatch, features, chec
 def test_the_cpu_gets_the_c_kernels_where_they_apply(dtype, flags, expected):
     kernels = backend_for("cpu").kernels(EngineSettings("any", dtype=dtype, **flags), SimpleNamespace())
     assert type(kernels).__name__ == expected
+
+
+@pytest.mark.parametrize(("dtype", "rounds"), [("auto", True), ("bfloat16", True), ("float32", False)])
+def test_only_an_explicit_float32_keeps_activations_exact_beside_quantized_weights(dtype, rounds):
+    kernels = backend_for("cpu").kernels(EngineSettings("any", dtype=dtype), SimpleNamespace(dtype="float32"))
+    assert kernels.hold(random_matrix("int4-32", (32, 64), None, "cpu")).rounds == rounds
+    assert not kernels.hold(torch.ones(32, 64)).rounds
+
+
+def test_int8_on_a_gpu_is_refused_with_what_to_use():
+    with pytest.raises(LaunchError, match=r"int8 is for the CPU.*--quantization fp8"):
+        backend_for("cuda").kernels(EngineSettings("any", quantization="int8"), SimpleNamespace())
 
 
 def test_the_cpu_needs_no_triton():

@@ -24,7 +24,7 @@ FACTORS = {
     "drafter": [None, "NGRAM", "STANDALONE", "NEXTN"],
     "graphs": ["off", "padded", "recorded", "padded piecewise", "recorded piecewise"],
     "load": [(1, 0), (3, 1), (5, 2)],
-    "quantization": [None, "fp8"],
+    "quantization": [None, "fp8", "int8"],
     "plain ops": ["", "linear sampling"],
     **{
         name: [False, True]
@@ -83,7 +83,7 @@ def ranks():
 def plain():
     """Maps a model and a quantization to a shard with one rank and nothing else switched on."""
     off = {"disable_cuda_graph": True, "disable_radix_cache": True, "disable_overlap_schedule": True}
-    return cache(lambda folder, quantization: LocalShard(folder, quantization=quantization, **off))
+    return cache(lambda folder, quantization: LocalShard(folder, quantization=quantization, dtype="float32", **off))
 
 
 def make_request(case, number, plain):
@@ -120,6 +120,7 @@ def test_any_combination_gives_the_plain_answers(drafted, windowed, ranks, plain
     settings = EngineSettings(
         str(drafted.target),
         device="cpu",
+        dtype="float32",
         tp=tp,
         dp=dp,
         enable_dp_attention=dp > 1,

@@ -9,6 +9,7 @@ from scipy.stats import chisquare
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from shoal.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from shoal_kernels.cpu.library import Library
 from shoal_shard.engine.graphs import recorded_capture
 from shoal_shard.errors import LaunchError
 from tests.support.engine import LocalShard, random_prompt, request
@@ -41,16 +42,27 @@ def staggered(count, **sampling):
     return [request(random_prompt(5 + index), 3 + 2 * index, **sampling) for index in range(count)]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral"])
-def test_a_recorded_decode_step_gives_the_eager_tokens_at_every_padded_batch_size(small_model, family):
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "granitemoe"])
+@pytest.mark.parametrize("plain", [True, False], ids=["plain kernels", "tape"])
+def test_a_recorded_decode_step_gives_the_eager_tokens_at_every_padded_batch_size(small_model, family, plain):
     eager = LocalShard(small_model(family), max_running_requests=16, disable_cuda_graph=True)
-    replayed = LocalShard(small_model(family), max_running_requests=16, record_cpu_graphs=True)
+    replayed = LocalShard(small_model(family), max_running_requests=16, record_cpu_graphs=plain)
     assert replayed.engine.plan.capacity.buckets == (1, 2, 4, 8, 16)
     for sampling in ({}, EVERYTHING | {"logprobs": True}):
         want, got = (each.run(*staggered(16, **sampling)) for each in (eager, replayed))
         assert [answer.tokens for answer in got] == [answer.tokens for answer in want]
     assert eager.load.graph_steps == 0
     assert replayed.load.graph_steps == eager.load.eager_steps - 2  # All but the two prefills.
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_a_decode_step_on_the_cpu_runs_none_of_the_models_python(small_model, family, monkeypatch):
+    shard = LocalShard(small_model(family))
+    answer = shard.answers[shard.submit(request(PROMPT, 9))]
+    shard.step()
+    monkeypatch.delattr(Library, "call")
+    shard.run()
+    assert answer.tokens == reference_greedy(small_model(family), PROMPT, 9)
 
 
 def test_recording_freezes_python_values_and_refuses_host_reads_as_a_gpu_would():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from shoal_kernels.plain import PlainKernels
 from shoal_shard.config.capacity import resolve_capacity
 from shoal_shard.config.settings import EngineSettings, Graphs
 from shoal_shard.config.traits import CPU, CUDA
@@ -47,7 +48,7 @@ def test_pieces_are_frozen_and_hand_tensors_on_while_their_gaps_are_live(device)
         gap(total)
         total.add_(before)
 
-    replay = backend_for(device).capture(Graphs(record_cpu_graphs=True)).piecewise(work)
+    replay = backend_for(device).capture(Graphs(record_cpu_graphs=True), PlainKernels()).piecewise(work)
     amounts[0] = 1000
     total.fill_(5)
     replay(lambda tensor: tensor.mul_(10))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from shoal_kernels.cpu.tape import Pool
 from shoal_shard.config.capacity import resolve_capacity
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.config.sizes import FreeMemory
@@ -40,6 +41,17 @@ def test_the_plan_bounds_a_real_start_closely_whatever_peaks(tmp_path, sizes, ru
 def test_the_plan_counts_the_float32_sums_of_a_bfloat16_product(tmp_path):
     measured, without_slack, _ = start_on_cpu(tmp_path, {"vocab_size": 503, "intermediate_size": 8192}, 4, "bfloat16")
     assert measured <= without_slack
+
+
+@pytest.mark.parametrize("sizes", [{"vocab_size": 503, "intermediate_size": 8192}, {"vocab_size": 30_000}])
+@pytest.mark.parametrize("algorithm", [None, "NGRAM"])
+def test_the_plan_bounds_the_pool_of_the_cpus_tapes(tmp_path, monkeypatch, sizes, algorithm):
+    pool = Pool()
+    monkeypatch.setattr("shoal_shard.engine.graphs.Pool", lambda: pool)
+    write_config(tmp_path, CONFIGS / "qwen3-0.6b", **SMALL | sizes | {"num_hidden_layers": 3})
+    flags = {"context_length": 64, "max_running_requests": 24, "speculative_algorithm": algorithm, "dtype": "float32"}
+    (rank,) = LocalShard(tmp_path, load_format="dummy", **flags).engine.plan.ranks
+    assert rank.need.graph_bytes / 4 < pool.size_bytes <= rank.need.graph_bytes
 
 
 def start_on_cpu(tmp_path, sizes, running, dtype):

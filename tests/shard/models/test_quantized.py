@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from shoal_kernels.cpu.kernels import CpuKernels
 from shoal_shard.errors import LaunchError
+from shoal_shard.host.stored import cache_folder
 from shoal_shard.layers.loader import load_dummy
 from shoal_shard.layers.weights.int4 import Int4Weight
 from tests.support.checkpoints import CONFIGS, write_config
@@ -23,7 +25,16 @@ from tests.support.forward import (
     spoil,
 )
 from tests.support.models import reference_greedy, reference_logits
-from tests.support.quantized import PROJECTIONS, awq, fp8, gptq, gptqmodel_fp8, save_int4_twin, save_quantized
+from tests.support.quantized import (
+    PROJECTIONS,
+    awq,
+    fp8,
+    gptq,
+    gptqmodel_fp8,
+    save_int4_twin,
+    save_int8_twin,
+    save_quantized,
+)
 
 AUTO_ROUND = CONFIGS.parent / "auto_round"
 DOWN = "model.layers.0.mlp.down_proj"
@@ -119,6 +130,36 @@ def test_fp8_on_loading_gives_the_same_model_on_any_ranks(small_model, tmp_path,
     folder = small_model(family, **overrides)
     _, twin = save_quantized(folder, tmp_path, fp8(), layers=f"^(?!.*kv_b_proj).*{PROJECTIONS}")
     assert_acts_as_twin(folder, twin, ranks, quantization="fp8")
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("in_c", [False, True], ids=["plain", "C"])
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [("mistral", WIDE), ("llama", {"tie_word_embeddings": True}), ("granitemoe", WIDE), ("deepseek_v3", {})],
+)
+def test_int8_on_loading_gives_the_same_model_on_any_ranks(small_model, tmp_path, family, overrides, in_c, ranks):
+    folder = small_model(family, **overrides)
+    twin = save_int8_twin(folder, tmp_path / "twin", f"^(?!.*kv_b_proj).*{PROJECTIONS}|embed_tokens|lm_head")
+    assert_acts_as_twin(folder, twin, ranks, quantization="int8", kernels=c_kernels() if in_c else None)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_c_kernels_give_the_twins_logits_in_float32(quantized, case):
+    assert_acts_as_twin(*quantized(case), ranks=2, kernels=c_kernels())
+
+
+def c_kernels():
+    return CpuKernels(torch.float32, cache_folder() / "cpu")
+
+
+def test_int8_takes_a_head_that_repeats_the_embedding_and_refuses_one_that_differs(small_model, tmp_path):
+    folder = small_model("llama", tie_word_embeddings=True)
+    embedding = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
+    repeated = load(edited(folder, tmp_path / "same", {"lm_head.weight": embedding}), quantization="int8")
+    assert torch.equal(chunked_logits(repeated), chunked_logits(load(folder, quantization="int8")))
+    with pytest.raises(LaunchError, match="ties them"):
+        load(edited(folder, tmp_path / "other", {"lm_head.weight": 2 * embedding}), quantization="int8")
 
 
 @pytest.mark.parametrize("quantization", [gptq(), fp8()])

@@ -103,6 +103,7 @@ def test_a_product_that_takes_a_neighbours_fp8_scale_is_not_taken_for_rounding(t
         return right(self, x, matrix, bias)
 
     monkeypatch.setattr(CpuKernels, "linear", linear)
+    monkeypatch.setattr(CpuKernels, "hold", lambda self, matrix: matrix)  # in rows, as a GPU has it
     toy = write_toy(tmp_path / "toy", hidden_size=1024, quantization_config=fp8())
     with pytest.raises(ProofError, match=r"linear: It differs .* explains 15.0%"):
         proves(toy, dtype="bfloat16", chunked_prefill_size=32)

@@ -57,14 +57,18 @@ class Source:
 
 
 class Weight(nn.Module):
-    cut: Cut
     matrix: Matrix
+
+    def __init__(self, parts: Parts, cut: Cut) -> None:
+        super().__init__()
+        self.kernels, self.cut = parts.kernels, cut
 
     def slices(self, source: Source) -> Iterator[Slice]:
         raise NotImplementedError
 
     def finish(self) -> None:
         """Runs each time that its slices have been filled. It may replace `matrix`."""
+        self.kernels.arrange(self.matrix)
 
 
 def blank_bias(parts: Parts, source: Source) -> Iterator[Slice]:
@@ -77,6 +81,12 @@ def blank_bias(parts: Parts, source: Source) -> Iterator[Slice]:
 
     if parts.packing and parts.packing.form.method == "gptq":
         yield Slice(f"{source.name}.bias", (source.outputs,), torch.empty(0), (0, 1), convert=check, optional=True)
+
+
+def widened(share: Share, size: int) -> Share:
+    """To whole blocks of that size."""
+    blocks = share.blocks(size)
+    return Share(min(blocks.start * size, share.total), min(blocks.stop * size, share.total), share.total)
 
 
 def repeat_scales(stored: Tensor, dim: int, share: Share, stored_size: int, own_size: int) -> Tensor:

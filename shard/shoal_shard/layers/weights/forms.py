@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
-from shoal_shard.checkpoint.packing import Form, Int4Form
+from shoal_shard.checkpoint.packing import Form, Int4Form, Int8Form
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.slices import Slice
 from shoal_shard.layers.weights.base import Cut, Source, Weight
 from shoal_shard.layers.weights.fp8 import Fp8Weight
 from shoal_shard.layers.weights.int4 import Int4Weight
+from shoal_shard.layers.weights.int8 import Int8Weight
 
 
 class PlainWeight(Weight):
     def __init__(self, parts: Parts, cut: Cut) -> None:
-        super().__init__()
-        self.cut = cut
+        super().__init__(parts, cut)
         self.values = parts.parameter(*cut.experts, cut.rows, cut.inputs.size)
-        self.matrix = self.values
+        self.matrix = parts.kernels.hold(self.values)
 
     def slices(self, source: Source) -> Iterator[Slice]:
         block, bound = (*source.stack, source.outputs, self.cut.inputs), self.cut.dummy_bound
@@ -25,4 +25,6 @@ class PlainWeight(Weight):
 def make_weight(parts: Parts, form: Form | None, cut: Cut) -> Weight:
     if form is None:
         return PlainWeight(parts, cut)
+    if isinstance(form, Int8Form):
+        return Int8Weight(parts, form, cut)
     return Int4Weight(parts, form, cut) if isinstance(form, Int4Form) else Fp8Weight(parts, form, cut)

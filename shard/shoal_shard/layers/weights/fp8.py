@@ -9,10 +9,9 @@ from torch.nn import functional
 
 from shoal_kernels.matrix import Fp8Matrix
 from shoal_shard.checkpoint.packing import WIDEST_BLOCK, Fp8Form
-from shoal_shard.config.split import Share
 from shoal_shard.layers.parts import Parts
 from shoal_shard.layers.slices import Slice
-from shoal_shard.layers.weights.base import Cut, Source, Weight, repeat_scales
+from shoal_shard.layers.weights.base import Cut, Source, Weight, repeat_scales, widened
 
 FP8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FP8).max
@@ -20,14 +19,14 @@ LARGEST = torch.finfo(FP8).max
 
 class Fp8Weight(Weight):
     def __init__(self, parts: Parts, form: Fp8Form, cut: Cut) -> None:
-        super().__init__()
-        self.form, self.cut = form, cut
+        super().__init__(parts, cut)
+        self.form = form
         self.block_outputs = math.gcd(WIDEST_BLOCK, form.block_outputs, *cut.row_starts)
         self.block_inputs = cut.inputs_per_scale(form.block_inputs)
         blocks = -(-cut.rows // self.block_outputs), -(-cut.inputs.size // self.block_inputs)
         self.values = parts.parameter(*cut.experts, cut.rows, cut.inputs.size, dtype=FP8)
         self.scales = parts.parameter(*cut.experts, *blocks, dtype=torch.float32)
-        self.matrix = Fp8Matrix(self.values, self.scales, self.block_outputs, self.block_inputs)
+        self.matrix = parts.kernels.hold(Fp8Matrix(self.values, self.scales, self.block_outputs, self.block_inputs))
 
     def slices(self, source: Source) -> Iterator[Slice]:
         form, outputs, inputs = self.form, source.outputs, self.cut.inputs
@@ -61,7 +60,7 @@ class Fp8Weight(Weight):
             return own_scales(_scales(self._in_blocks(weights))[..., 0, :, 0])
 
         # Whole blocks are read, so that a block's scale does not depend on how the ranks split it.
-        block = (*source.stack, _widened(outputs, form.block_outputs), _widened(inputs, form.block_inputs))
+        block = (*source.stack, widened(outputs, form.block_outputs), widened(inputs, form.block_inputs))
         yield Slice(name, block, values, value_range, convert=own_values)
         yield Slice(name, block, scales, scale_range, convert=measure)
 
@@ -74,8 +73,3 @@ class Fp8Weight(Weight):
 
 def _scales(blocks: Tensor) -> Tensor:
     return blocks.abs().amax(dim=(-3, -1), keepdim=True).clamp_(min=1e-12) / LARGEST
-
-
-def _widened(share: Share, size: int) -> Share:
-    blocks = share.blocks(size)
-    return Share(min(blocks.start * size, share.total), min(blocks.stop * size, share.total), share.total)

@@ -1,12 +1,11 @@
 """GPTQ and AWQ matrices, which are repacked into the kernels' one layout as they load."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from shoal_kernels.matrix import Int4Matrix
+from shoal_kernels.matrix import Int4Matrix, Matrix
 from shoal_shard.checkpoint.packing import Int4Form
 from shoal_shard.config.split import Share
 from shoal_shard.errors import LaunchError
@@ -25,8 +24,8 @@ class Int4Weight(Weight):
     loaded. Kernels then reorder the activations, and need not look up a scale and a zero for every weight."""
 
     def __init__(self, parts: Parts, form: Int4Form, cut: Cut) -> None:
-        super().__init__()
-        self.form, self.cut = form, cut
+        super().__init__(parts, cut)
+        self.form = form
         inputs = cut.inputs
         if inputs.size % NIBBLES:
             raise LaunchError(f"{cut.name} would have {inputs.size} inputs on a rank, but int4 packs them in eights.")
@@ -71,21 +70,19 @@ class Int4Weight(Weight):
             yield self._input_groups(source)
 
     def finish(self) -> None:
-        if not self.sorts:
-            return
-        groups = self.input_groups
-        assert groups is not None
-        self.matrix = self._matrix(is_sorted=not self._uneven_groups)
-        if self._uneven_groups:
-            groups.mul_(self.stored_group_size // self.group_size)  # The scales were repeated for sorted inputs.
-        else:
-            _reorder_inputs(self.packed, groups.copy_(groups.argsort(stable=True)))
+        if self.sorts:
+            groups = self.input_groups
+            assert groups is not None
+            self.matrix = self._matrix(is_sorted=not self._uneven_groups)
+            if self._uneven_groups:
+                groups.mul_(self.stored_group_size // self.group_size)  # The scales were repeated for sorted inputs.
+            else:
+                _reorder_inputs(self.packed, groups.copy_(groups.argsort(stable=True)))
+        super().finish()
 
-    def _matrix(self, *, is_sorted: bool) -> Int4Matrix:
-        matrix = Int4Matrix(self.packed, self.scales, self.zeros, self.group_size)
-        return (
-            replace(matrix, order=self.input_groups) if is_sorted else replace(matrix, input_groups=self.input_groups)
-        )
+    def _matrix(self, *, is_sorted: bool) -> Matrix:
+        groups, order = (None, self.input_groups) if is_sorted else (self.input_groups, None)
+        return self.kernels.hold(Int4Matrix(self.packed, self.scales, self.zeros, self.group_size, groups, order))
 
     def _input_groups(self, source: Source) -> Slice:
         ordered = self.input_groups is None

@@ -1,0 +1,98 @@
+// A mixture of experts. interface.py says what each function computes. Every array is contiguous.
+
+#include "products.h"
+
+static float dot(const element *x, const element *row, int64_t width) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < width; i++) sum += widen(x[i]) * widen(row[i]);
+    return sum;
+}
+
+// The best of those that are not yet taken, which it takes. NaN loses to every number.
+static int64_t take_best(const float *merits, bool *taken, int64_t count) {
+    int64_t best = -1;
+    for (int64_t i = 0; i < count; i++)
+        if (!taken[i] && (best < 0 || merits[i] > merits[best] || isnan(merits[best]))) best = i;
+    taken[best] = true;
+    return best;
+}
+
+// `logits` has room for each token's, and `bias` may be null.
+EXPORT route(const element *x, const element *weight, const float *bias, float *logits, int32_t *ids, float *shares,
+           int64_t tokens, int64_t hidden, int64_t experts, int64_t top_k, int64_t sigmoid, int64_t renormalize,
+           int64_t groups, int64_t top_groups, int64_t group_best, float scale) {
+#pragma omp parallel for schedule(static)
+    for (int64_t i = 0; i < tokens * experts; i++)
+        logits[i] = dot(x + i / experts * hidden, weight + i % experts * hidden, hidden);
+
+    for (int64_t token = 0, size = experts / groups; token < tokens; token++, ids += top_k, shares += top_k) {
+        float *scores = logits + token * experts, merits[experts], group_merits[groups], peak = -INFINITY, total = 0;
+        for (int64_t i = 0; i < experts; i++) peak = scores[i] > peak ? scores[i] : peak;
+        for (int64_t i = 0; i < experts; i++) total += scores[i] = exponential(sigmoid ? -scores[i] : scores[i] - peak);
+        for (int64_t i = 0; i < experts; i++) {
+            scores[i] = sigmoid ? 1 / (1 + scores[i]) : scores[i] / total;
+            merits[i] = bias ? scores[i] + bias[i] : scores[i];
+        }
+
+        bool taken[experts], chosen_groups[groups];
+        memset(taken, 0, sizeof taken);
+        for (int64_t group = 0; group < groups; group++) {
+            group_merits[group] = chosen_groups[group] = 0;
+            for (int64_t n = 0, first = group * size; n < group_best && n < size; n++)
+                group_merits[group] += merits[first + take_best(merits + first, taken + first, size)];
+        }
+        for (int64_t n = 0; n < top_groups; n++) take_best(group_merits, chosen_groups, groups);
+        for (int64_t i = 0; i < experts; i++) taken[i] = !chosen_groups[i / size];
+
+        total = 0;
+        for (int64_t n = 0; n < top_k; n++) total += shares[n] = scores[ids[n] = take_best(merits, taken, experts)];
+        for (int64_t n = 0; n < top_k; n++) shares[n] = (renormalize ? shares[n] / (total + 1e-20f) : shares[n]) * scale;
+    }
+}
+
+// `scratch` has 4 * (2 + 2 * hidden + 2 * width + the larger of the two) bytes for each token.
+EXPORT experts_mlp(const element *x, const Matrix *gates, const Matrix *ups, const Matrix *downs, const int32_t *ids,
+                 const float *shares, element *out, void *scratch, int64_t tokens, int64_t top_k, int64_t first,
+                 int64_t held) {
+    int64_t hidden = gates->inputs, width = gates->outputs, count;
+    float *totals = scratch, *own_shares = totals + tokens * hidden;
+    int32_t *picks = (int32_t *)(own_shares + tokens);
+    element *gated = (element *)(picks + tokens), *inner = gated + tokens * width, *result = inner + tokens * width;
+    void *prepared = totals + tokens * (2 + 2 * hidden + 2 * width);
+    memset(totals, 0, tokens * hidden * sizeof(float));
+    bool wanted[held];
+    memset(wanted, 0, sizeof wanted);
+    for (int64_t i = 0; i < tokens * top_k; i++)
+        if (first <= ids[i] && ids[i] < first + held) wanted[ids[i] - first] = true;
+
+#pragma omp parallel
+    {
+        for (int64_t expert = 0; expert < held; expert++) {
+            if (!wanted[expert]) continue;
+#pragma omp single
+            {
+                count = 0;
+                for (int64_t i = 0; i < tokens * top_k; i++)
+                    if (ids[i] == first + expert) picks[count] = i / top_k, own_shares[count++] = shares[i];
+            }
+            Matrix gate = one_expert(gates, expert), up = one_expert(ups, expert), down = one_expert(downs, expert);
+            prepare(&gate, x, picks, prepared, count);
+            multiply(&gate, prepared, NULL, gated, count);
+            multiply(&up, prepared, NULL, inner, count);
+#pragma omp for simd schedule(static)
+            for (int64_t i = 0; i < count * width; i++)
+                inner[i] = narrow(widen(gated[i]) / (1 + exponential(-widen(gated[i]))) * widen(inner[i]));
+            prepare(&down, inner, NULL, prepared, count);
+            multiply(&down, prepared, NULL, result, count);
+#pragma omp for schedule(static)
+            for (int64_t row = 0; row < count; row++) {
+#pragma omp simd
+                for (int64_t i = 0; i < hidden; i++)
+                    totals[picks[row] * hidden + i] += own_shares[row] * widen(result[row * hidden + i]);
+            }
+        }
+#pragma omp for simd schedule(static)
+        for (int64_t i = 0; i < tokens * hidden; i++) out[i] = narrow(totals[i]);
+    }
+}

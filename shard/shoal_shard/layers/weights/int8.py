@@ -1,0 +1,56 @@
+"""Int8 matrices, which are quantized as they load."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shoal_kernels.matrix import Int8Matrix
+from shoal_shard.checkpoint.packing import Int8Form
+from shoal_shard.layers.parts import Parts
+from shoal_shard.layers.slices import Slice
+from shoal_shard.layers.weights.base import Cut, Source, Weight, repeat_scales, widened
+
+LARGEST = 127
+_ROWS_AT_ONCE = 256
+
+
+class Int8Weight(Weight):
+    def __init__(self, parts: Parts, form: Int8Form, cut: Cut) -> None:
+        super().__init__(parts, cut)
+        self.form, self.group_size = form, cut.inputs_per_scale(form.group_size)
+        groups = -(-cut.inputs.size // self.group_size)
+        self.values = parts.parameter(*cut.experts, cut.rows, cut.inputs.size, dtype=torch.int8)
+        self.scales = parts.parameter(*cut.experts, groups, cut.rows, dtype=torch.float16)
+        self.matrix = parts.kernels.hold(Int8Matrix(self.values, self.scales, self.group_size))
+
+    def slices(self, source: Source) -> Iterator[Slice]:
+        inputs, stored_size = self.cut.inputs, self.form.group_size
+
+        def own_values(groups: Tensor) -> Tensor:
+            levels = (groups / _scales(groups)).nan_to_num_(0).round_().clamp_(-LARGEST, LARGEST)
+            return levels.flatten(-2).narrow(-1, inputs.start % stored_size, inputs.size).to(torch.int8)
+
+        def own_scales(groups: Tensor) -> Tensor:
+            return repeat_scales(_scales(groups)[..., 0], -1, inputs, stored_size, self.group_size)
+
+        # Whole groups are read, so that a group's scale does not depend on how the ranks split it.
+        name, block = f"{source.name}.weight", (*source.stack, source.outputs, widened(inputs, stored_size))
+        values, scales = (each[source.expert][..., source.rows, :] for each in (self.values, self.scales.mT))
+        step = self.cut.dummy_bound / LARGEST
+        yield Slice(name, block, values, (-LARGEST, LARGEST + 1), convert=self._by_groups(own_values))
+        yield Slice(name, block, scales, (0.25 * step, 1.6 * step), convert=self._by_groups(own_scales))
+
+    def _by_groups(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """`convert` gets a few rows at a time, in float32, as [..., rows, groups, group_size]."""
+        size = self.form.group_size
+
+        def in_groups(rows: Tensor) -> Tensor:
+            return functional.pad(rows, (0, -rows.shape[-1] % size)).float().unflatten(-1, (-1, size))
+
+        return lambda block: torch.cat([convert(in_groups(rows)) for rows in block.split(_ROWS_AT_ONCE, -2)], -2)
+
+
+def _scales(groups: Tensor) -> Tensor:
+    return groups.abs().amax(-1, keepdim=True).div_(LARGEST).half()
