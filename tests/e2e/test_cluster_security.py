@@ -171,7 +171,11 @@ def test_a_shard_on_the_network_warns_unless_it_has_a_token(switches, token):
         (("serve", "--api-key", KEY, "--tp", 2, *node_flags(0, "127.0.0.1:1")), 2, "the same --cluster-token"),
         (("shard", "--cluster-tls-name", "shards"), 2, "A shard needs --cluster-tls-cert"),
         # The stand-in rank would serve, so it is the supervisor that refuses.
-        (("shard", "--quantization", "awq"), 1, "--quantization awq contradicts the checkpoint"),
+        (
+            ("shard", "--quantization", "awq", "--tp", 2, *node_flags(0, "127.0.0.1:1")),
+            1,
+            "--quantization awq contradicts the checkpoint",
+        ),
     ],
 )
 def test_flags_that_cannot_be_honoured_are_refused(switches, arguments, status, message):

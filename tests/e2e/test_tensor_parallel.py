@@ -10,7 +10,7 @@ from shoal_shard.checkpoint.locate import locate
 from tests.support.engine import Answer, LocalShard, collect, random_prompt, request
 from tests.support.models import reference_greedy
 from tests.support.ranks import Switches
-from tests.support.servers import ShardCommand, assert_gone, listeners
+from tests.support.servers import ShardCommand, assert_gone, listeners, node_flags
 
 pytestmark = pytest.mark.slow
 
@@ -65,11 +65,19 @@ def phases_in(trace):
     return Counter(name for name in names if not name.startswith("gloo:"))
 
 
-def test_more_ranks_than_heads_are_refused_before_torch_is_imported(small_model, tmp_path):
-    # Stand-ins would serve any layout, so the refusal is the supervisor's.
-    with ShardCommand(small_model("qwen3"), "--tp", 5, env=Switches(tmp_path).env) as command:
+def test_more_ranks_than_heads_are_refused_before_the_nodes_meet(small_model, tmp_path):
+    # Stand-ins would serve any layout, and the other node never comes. So the refusal is the supervisor's.
+    layout = "--tp", 6, *node_flags(0, "127.0.0.1:1")
+    with ShardCommand(small_model("qwen3"), *layout, env=Switches(tmp_path).env) as command:
         assert command.exit_status() == 1
-        assert re.search("4 attention heads cannot be split over 5 ranks.* 1 to 4 ranks", *command.errors)
+        assert re.search("4 attention heads cannot be split over 6 ranks.* 1 to 4 ranks", *command.errors)
+
+
+def test_on_one_node_a_rank_refuses_flags_that_contradict_the_config(small_model):
+    with ShardCommand(small_model("qwen3"), "--quantization", "awq") as command:
+        assert command.exit_status() == 1
+        assert re.search("--quantization awq contradicts the checkpoint", *command.errors)
+        assert "Traceback" not in command.output
 
 
 @pytest.mark.gpu
