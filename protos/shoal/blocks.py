@@ -7,11 +7,12 @@ from collections.abc import Sequence
 # Fixed, so that a router hashes a prompt once whatever the page sizes of its shards.
 BLOCK_TOKENS = 64
 _BLOCK = struct.Struct(f"<Q{BLOCK_TOKENS}i")
+_BLOCK_HASHER, _SALT_HASHER = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=8, person=b"salt")
 
 
 def salt_hash(cache_salt: str) -> int:
     """What comes before the first block, as `previous`."""
-    return _hash(cache_salt.encode(), person=b"salt") if cache_salt else 0
+    return _hash(_SALT_HASHER, cache_salt.encode()) if cache_salt else 0
 
 
 def block_hashes(token_ids: Sequence[int], previous: int = 0) -> list[int]:
@@ -21,10 +22,12 @@ def block_hashes(token_ids: Sequence[int], previous: int = 0) -> list[int]:
     """
     hashes = []
     for end in range(BLOCK_TOKENS, len(token_ids) + 1, BLOCK_TOKENS):
-        previous = _hash(_BLOCK.pack(previous, *token_ids[end - BLOCK_TOKENS : end]))
+        previous = _hash(_BLOCK_HASHER, _BLOCK.pack(previous, *token_ids[end - BLOCK_TOKENS : end]))
         hashes.append(previous)
     return hashes
 
 
-def _hash(data: bytes, person: bytes = b"") -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8, person=person).digest(), "little")
+def _hash(empty: hashlib.blake2b, data: bytes) -> int:
+    hasher = empty.copy()  # which is faster than making one
+    hasher.update(data)
+    return int.from_bytes(hasher.digest(), "little")

@@ -5,7 +5,6 @@ leader sends heartbeats, without which its peers would sit in one receive until 
 """
 
 from collections.abc import Iterator
-from dataclasses import astuple, fields
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ WAITS_FOR_PEERS = True  # A rank whose stack is in this module is not the one to
 # Peers cannot know a message's length, so it starts in a frame of fixed size. Decode steps fit in that one broadcast.
 _FRAME_INTS = 2048
 _END = -1
-_COUNTS = len(fields(Counts))
+_COUNTS = len(Counts._fields)
 
 
 class StepChannel:
@@ -29,7 +28,7 @@ class StepChannel:
 
     def send(self, batch: Batch, pod: tuple[Counts, ...]) -> None:
         if self._group.size > 1:
-            counts = np.array([len(pod), *(count for shard in pod for count in astuple(shard))], np.int32)
+            counts = np.array([len(pod), *(count for shard in pod for count in shard)], np.int32)
             self._send(np.concatenate([counts, batch.pack()]))
 
     def send_masks(self, masks: Ints) -> None:

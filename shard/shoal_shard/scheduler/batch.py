@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from shoal_shard.scheduler.rows import Ints, as_ints
 
 
-@dataclass(frozen=True)
-class Counts:
+class Counts(NamedTuple):
     """How much work one shard brings to a step."""
 
     decodes: int

@@ -101,7 +101,8 @@ class PagePool:
         """Lets other requests find the full pages among the first `computed` tokens."""
         if not self._caching:
             return
-        nodes, full_pages = lease.nodes, min(computed, len(tokens) - self._lookahead) // self.page_size
+        nodes, known = lease.nodes, len(tokens) - self._lookahead
+        full_pages = (computed if computed < known else known) // self.page_size  # `min` is slow for so hot a path.
         while (index := len(nodes)) < full_pages:
             parent, key = nodes[-1] if nodes else self._root, self._key(tokens, index, lease.salt)
             own = _Node(key, parent, [], {}, 1)

@@ -82,16 +82,21 @@ class RowWrites:
         self._fill("stop_ids", row, _padded(sorted(request.stop_ids), MAX_STOP_TOKEN_IDS))
         self._fill("bias_ids", row, _padded([token for token, _ in biases], MAX_LOGIT_BIASES))
         self._fill("bias_values", row, np.array([bias for _, bias in biases], np.float32).view(np.int32))
-        self.add_pages(row, request.lease.pages, had=0)
+        for group, pages in enumerate(request.lease.pages):
+            self._fill(self._layout.page_tables[group], row, as_ints(pages))
         self._fill("tokens", row, np.array(request.tokens, np.int32))
 
     def add_pages(self, row: int, groups: list[list[int]], had: int) -> None:
         """Entries behind a window are left as they are. Attention masks whatever those pages come to hold."""
-        start, stride = self._layout.first_pages + row * self._layout.row_pages, self._layout.group_stride
+        layout = self._layout
+        start = layout.first_pages + row * layout.row_pages
         for pages in groups:
-            self._single_indices += range(start + had, start + len(pages))
-            self._single_values += pages[had:]
-            start += stride
+            column = had
+            while column < len(pages):  # Nearly always once, for which a range would take four times as long.
+                self._single_indices.append(start + column)
+                self._single_values.append(pages[column])
+                column += 1
+            start += layout.group_stride
 
     def pairs(self) -> tuple[Ints, Ints]:
         indices, values = as_ints(self._single_indices), as_ints(self._single_values)

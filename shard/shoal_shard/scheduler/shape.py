@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import lru_cache
 
 from shoal_shard.config.capacity import Capacity
 from shoal_shard.scheduler.batch import Counts
@@ -44,6 +45,7 @@ def step_width(pod: tuple[Counts, ...], capacity: Capacity) -> int:
     return capacity.width if matches and decodes <= matches * _DECODES_PER_MATCH else 1
 
 
+@lru_cache(maxsize=1)  # Most steps are like the one before.
 def shape_step(pod: tuple[Counts, ...], buckets: tuple[int, ...], width: int) -> StepShape:
     if all(fits_a_graph(counts, buckets) for counts in pod):
         bucket = buckets[bisect_left(buckets, max(counts.decodes for counts in pod))]
