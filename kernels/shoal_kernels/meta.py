@@ -56,6 +56,12 @@ class MetaKernels(PlainKernels):
         scratch_bytes = self._real.experts_workspace_bytes(experts, ids.shape[1], len(x), x.dtype)
         return _with_scratch(torch.empty_like(x), scratch_bytes)
 
+    def ngram_lookup(self, tokens: Tensor, rows: Tensor, ends: Tensor, count: int) -> Tensor:
+        return ends.new_empty(len(ends), count)
+
+    def sample(self, logits: Tensor, table: object, draws: object, keep_scores: bool = False) -> Tensor:
+        return logits.new_empty(len(logits), dtype=torch.int32)
+
 
 def _with_scratch(result: Tensor, size_bytes: int) -> Tensor:
     torch.empty(size_bytes, dtype=torch.uint8, device="meta")

@@ -1,25 +1,33 @@
-"""Turns a function that reads tensors on the host into one operation, which a recorded graph calls on each replay."""
+"""Lets a recording take a function that reads tensors on the host as one operation, which each replay calls anew."""
 
-from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar, cast
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import ParamSpec, TypeVar
 
-import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def opaque(on_meta: Callable[..., object], mutates: Sequence[str] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """`on_meta` gives the result for tensors without contents.
+class Observer(TorchDispatchMode):
+    """Sees each of PyTorch's operations inside its `with` block."""
 
-    `torch.library.custom_op` does the same job, but adds Python layers for autograd and aliasing to every call.
-    """
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
-    def register(function: Callable[P, R]) -> Callable[P, R]:
-        name = function.__name__.lstrip("_")
-        torch.library.define(f"shoal::{name}", torch.library.infer_schema(function, mutates_args=mutates))
-        torch.library.impl(f"shoal::{name}", "CompositeExplicitAutograd", function)
-        torch.library.register_fake(f"shoal::{name}", on_meta)
-        return cast(Callable[P, R], getattr(torch.ops.shoal, name).default)
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing here is compiled, and to skip the compiler torch would spend seconds importing it.
 
-    return register
+    def run_opaque(self, call: Callable[[], R]) -> R:
+        return call()
+
+
+def opaque(function: Callable[P, R]) -> Callable[P, R]:
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        mode, call = _get_current_dispatch_mode(), partial(function, *args, **kwargs)
+        return mode.run_opaque(call) if isinstance(mode, Observer) else call()
+
+    return run

@@ -3,16 +3,8 @@
 import torch
 from torch import Tensor
 
-from shoal_kernels.attention import decode, flashinfer, measure, prefill
-from shoal_kernels.attention.choice import (
-    Case,
-    FlashInferWins,
-    Phase,
-    flashinfer_phases,
-    host_lengths,
-    prefers_flashinfer,
-    unsupported_reason,
-)
+from shoal_kernels.attention import choice, decode, flashinfer, measure, prefill
+from shoal_kernels.attention.choice import Case, FlashInferWins, Phase
 from shoal_kernels.attention.flash import AttendInto
 from shoal_kernels.interface import AttentionBatch, AttentionShape, PlannedAttention, WorkLimits
 
@@ -27,7 +19,7 @@ class GpuAttention:
         self._libraries: dict[AttentionShape, flashinfer.FlashInferAttention] = {}
 
     def flashinfer_phases(self, shape: AttentionShape, cache_dtype: torch.dtype) -> tuple[Phase, ...]:
-        return () if unsupported_reason(shape, cache_dtype) else flashinfer_phases(self._wins)
+        return () if choice.unsupported_reason(shape, cache_dtype) else choice.flashinfer_phases(self._wins)
 
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
         library_bytes = flashinfer.WORKSPACE_BYTES if self.flashinfer_phases(shape, limits.dtype) else 0
@@ -51,7 +43,7 @@ class GpuAttention:
         phases: dict[Phase, slice] = {"decode": slice(0, decode_end), "prefill": slice(decode_end, end)}
 
         def plan(phase: Phase) -> AttendInto:
-            if library and prefers_flashinfer(wins, phase, *host_lengths(phase, batch)):
+            if library and choice.prefers_flashinfer(wins, phase, *choice.host_lengths(phase, batch)):
                 return library.plan(phase, batch, shape, cache)
             return plan_triton(phase, batch, shape, cache)
 

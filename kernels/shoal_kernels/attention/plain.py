@@ -1,7 +1,7 @@
 """Paged attention by gathering pages and calling `scaled_dot_product_attention`.
 
 Decode requests of similar lengths are padded into groups, one call each. Their lengths are read at run time, so
-planning and attending are opaque operations, and the plan passes between them as flat tensors of varying size.
+planning and attending are opaque operations, and the plan passes between them in a list that each replay fills anew.
 """
 
 import math
@@ -20,31 +20,22 @@ GROUP_KEYS = 4096  # keys gathered at once, unless one request has more; few eno
 PADDING_KEYS = 256  # a group's padding may cost about as much as one more call would
 PREFILL_SCORES = 1 << 25  # scores in one call, which some of torch's back ends hold in memory all at once
 
+# Decode requests that share a call: which they are, their pages, and their mask.
+_Group = tuple[Tensor, Tensor, Tensor]
+
 
 def plan_attention(batch: AttentionBatch, shape: AttentionShape, cache: Tensor) -> PlannedAttention:
-    page_size, requests = cache.shape[2], batch.decode_requests
-    decode_tokens = requests * batch.decode_width
-    plan: tuple[Tensor, ...] = ()
-    if requests:
-        plan = _plan_decode(
-            batch.page_table,
-            batch.rows[:requests],
-            batch.kv_lengths[:requests],
-            batch.positions[:decode_tokens].view(requests, -1),
-            batch.tree.starts[:requests] if batch.tree else None,
-            batch.tree.masks[:decode_tokens].view(requests, -1) if batch.tree else None,
-            shape.window,
-            page_size,
-            cache.dtype if cache.dtype.itemsize > 1 else torch.bfloat16,  # FP8 has no infinity to mask with
-        )
-
-    chunks, end = plan_chunks(batch, shape, page_size), decode_tokens + sum(batch.prefill_query_lengths)
+    decode_tokens = batch.decode_requests * batch.decode_width
+    groups: list[_Group] = []
+    if decode_tokens:
+        _plan_decode(batch, shape.window, cache, groups)
+    chunks, end = plan_chunks(batch, shape, cache.shape[2]), decode_tokens + sum(batch.prefill_query_lengths)
 
     def attend(queries: Tensor, cache: Tensor) -> Tensor:
         parts = []
-        if requests:
-            sizes, order, pages, masks = plan
-            parts.append(_attend_decode(queries[:decode_tokens], cache, sizes, order, pages, masks, shape.scale))
+        if decode_tokens:
+            by_request = queries[:decode_tokens].unflatten(0, (-1, batch.decode_width))
+            parts.append(_attend_decode(by_request, cache, groups, shape.scale))
         for chunk in chunks:
             parts += attend_chunk(queries[chunk.tokens], cache, chunk, shape)
         if len(queries) > end:
@@ -81,68 +72,41 @@ def _first_key(position: int, window: int | None) -> int:
     return 0 if window is None else max(0, position - window + 1)
 
 
-@opaque(on_meta=lambda page_table, *_: tuple(page_table.new_empty(0) for _ in range(4)))
-def _plan_decode(
-    page_table: Tensor,
-    rows: Tensor,
-    kv_lengths: Tensor,
-    positions: Tensor,
-    tree_starts: Tensor | None,
-    tree_masks: Tensor | None,
-    window: int | None,
-    page_size: int,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns each group's size and page count, and group after group: the requests, their pages and their masks."""
-    device = page_table.device
+@opaque
+def _plan_decode(batch: AttentionBatch, window: int | None, cache: Tensor, groups: list[_Group]) -> None:
+    requests, width, page_size, device = batch.decode_requests, batch.decode_width, cache.shape[2], cache.device
+    kv_lengths, positions = batch.kv_lengths[:requests], batch.positions[: requests * width].view(requests, width)
+    tree = (batch.tree.starts[:requests], batch.tree.masks[: requests * width].view(-1, width)) if batch.tree else None
     first_pages = torch.zeros_like(kv_lengths)
     if window is not None:
-        first_keys = torch.minimum(positions.amin(1) - window + 1, kv_lengths if tree_starts is None else tree_starts)
+        first_keys = torch.minimum(positions.amin(1) - window + 1, tree[0] if tree else kv_lengths)
         first_pages = first_keys.clamp_(min=0) // page_size
     page_counts = ((kv_lengths + (page_size - 1)) // page_size - first_pages).clamp_(min=1).tolist()
+    dtype = cache.dtype if cache.dtype.itemsize > 1 else torch.bfloat16  # FP8 has no infinity to mask with
 
-    sizes, order, pages, masks = [], [], [], []
+    groups.clear()
     for group in group_by_length(page_counts, page_size):
         members, page_count = torch.tensor(group, device=device), max(page_counts[request] for request in group)
         keys = first_pages[members, None] * page_size + torch.arange(page_count * page_size, device=device)
-        columns = (keys[:, ::page_size] // page_size).clamp_(max=page_table.shape[1] - 1)
-        tree = None if tree_starts is None or tree_masks is None else (tree_starts[members], tree_masks[members])
-        visible = visible_keys(keys, positions[members], kv_lengths[members], window, tree)
-        sizes.append((len(group), page_count))
-        order.append(members)
-        pages.append(page_table[rows[members, None], columns].flatten())
-        masks.append(torch.where(visible, 0.0, -math.inf).to(dtype).flatten())
-    return torch.tensor(sizes, device="cpu"), torch.cat(order), torch.cat(pages), torch.cat(masks)
+        columns = (keys[:, ::page_size] // page_size).clamp_(max=batch.page_table.shape[1] - 1)
+        own_tree = tree and (tree[0][members], tree[1][members])
+        visible = visible_keys(keys, positions[members], kv_lengths[members], window, own_tree)
+        pages = batch.page_table[batch.rows[members, None], columns].flatten()
+        groups.append((members, pages, torch.where(visible, 0.0, -math.inf).to(dtype)))
 
 
-@opaque(on_meta=lambda queries, *_: queries.new_empty(queries.shape))
-def _attend_decode(
-    queries: Tensor, cache: Tensor, sizes: Tensor, order: Tensor, pages: Tensor, masks: Tensor, scale: float
-) -> Tensor:
-    queries = queries.unflatten(0, (len(order), -1))
-    groups = sizes.tolist()
-    if len(groups) == 1:
-        return _attend_group(queries, cache, pages, masks, scale).flatten(0, 1)
-
-    counts = [requests for requests, _ in groups]
-    page_counts = [requests * page_count for requests, page_count in groups]
-    mask_sizes = [page_count * cache.shape[2] * queries.shape[1] for page_count in page_counts]
-    parts = zip(
-        queries.index_select(0, order).split_with_sizes(counts),
-        pages.split_with_sizes(page_counts),
-        masks.split_with_sizes(mask_sizes),
-        strict=True,
-    )
-    grouped = torch.cat([_attend_group(part, cache, own_pages, mask, scale) for part, own_pages, mask in parts])
-    return torch.empty_like(grouped).index_copy_(0, order, grouped).flatten(0, 1)
+@opaque
+def _attend_decode(queries: Tensor, cache: Tensor, groups: list[_Group], scale: float) -> Tensor:
+    out = queries.new_empty(queries.shape)
+    for members, pages, mask in groups:
+        out[members] = _attend_group(queries[members], cache, pages, mask, scale)
+    return out.flatten(0, 1)
 
 
 def _attend_group(queries: Tensor, cache: Tensor, pages: Tensor, mask: Tensor, scale: float) -> Tensor:
     requests, width, _, head_dim = queries.shape
     keys, values = gather(cache, pages, requests, queries.dtype)
     mask = mask.view(requests, 1, width, -1).to(queries.dtype)
-    if mask.is_cuda:
-        mask = mask.clone()  # CUDA's fused kernels need an aligned mask, which a slice of the plan may not be.
     if width == 1:
         # The heads that share a KV head pose as its queries, so that its keys are read once.
         packed = queries.reshape(requests, keys.shape[1], -1, head_dim)

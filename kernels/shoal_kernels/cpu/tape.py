@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shoal_kernels.opaque import Observer, R
 
 _MOST_WORDS = 30
 _CALL = struct.Struct(f"Pf{_MOST_WORDS}q")  # as in tape.c
@@ -54,9 +55,9 @@ class Pool:
         return _laid_over(self._blocks[_memory(tensor)].untyped_storage(), tensor) if self.holds(tensor) else tensor
 
 
-class Tape(TorchDispatchMode):
+class Tape(Observer):
     def __init__(self, pool: Pool, replay: Callable[..., None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         # False once the work has come to a plain kernel. Those make tensors of varying size, and far too many calls.
         self.replayable = True
         self._pool, self._replay = pool, replay
@@ -81,13 +82,13 @@ class Tape(TorchDispatchMode):
             self._steps.append(call)
         self._kept += [each for each in tensors if not self._pool.holds(each)]
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing here is compiled, and to skip the compiler torch would spend seconds importing it.
+    def run_opaque(self, call: Callable[[], R]) -> R:
+        self.replayable = False
+        return call()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        self.replayable &= op.namespace != "shoal" and op._opname not in _PRODUCTS
+        self.replayable &= op._opname not in _PRODUCTS
         if not self.replayable:
             return result
         if op._opname in _ALLOCATIONS:
@@ -101,18 +102,14 @@ class Tape(TorchDispatchMode):
             call = partial(op, *args, **kwargs)
             if is_new:
                 result = tree_map_only(Tensor, lambda each: self._pool.lend(each).copy_(each), result)
-                call = partial(_into, [*map(self._pool.keep, _tensors(result))], call)
+                call = partial(_into, [*map(self._pool.keep, tree_leaves(result))], call)
             self._steps.append(call)
         return result
 
 
 def _into(buffers: Sequence[Tensor], call: Callable[[], object]) -> None:
-    for buffer, result in zip(buffers, _tensors(call()), strict=True):
+    for buffer, result in zip(buffers, tree_leaves(call()), strict=True):
         buffer.copy_(result)
-
-
-def _tensors(result: Any) -> Sequence[Tensor]:
-    return [result] if isinstance(result, Tensor) else result
 
 
 def _memory(tensor: Tensor) -> int:

@@ -1,7 +1,6 @@
 """Routing by `topk`, and one small MLP for each expert that has tokens."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from shoal_kernels.interface import Routing
 from shoal_kernels.linear import plain as matmul
-from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix, Int8Matrix, Matrix, RowMatrix
+from shoal_kernels.matrix import Experts, RowMatrix
 from shoal_kernels.opaque import opaque
 from shoal_kernels.panels import in_rows
 
@@ -30,11 +29,6 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> t
     return ids.int(), shares.mul_(routing.scale)
 
 
-def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor) -> Tensor:
-    gate, up, down = (_flatten(in_rows(matrix)) for matrix in (experts.gate, experts.up, experts.down))
-    return _experts_mlp(x, ids, shares, experts.first, *gate, *up, *down)
-
-
 def workspace_bytes(experts: Experts, top_k: int, tokens: int, dtype: torch.dtype) -> int:
     """One expert may get every token."""
     _, width, hidden = experts.gate.shape
@@ -45,50 +39,25 @@ def workspace_bytes(experts: Experts, top_k: int, tokens: int, dtype: torch.dtyp
     return max(choosing, sorting + running + unpacking)
 
 
-def _flatten(matrix: RowMatrix) -> tuple[list[Tensor], list[int]]:
-    """An opaque operation takes only tensors and numbers. Their counts tell the forms apart."""
-    if isinstance(matrix, Int4Matrix):
-        order = [] if matrix.input_groups is None else [matrix.input_groups]
-        return [matrix.packed, matrix.scales, matrix.zeros, *order], [matrix.group_size]
-    if isinstance(matrix, Fp8Matrix):
-        return [matrix.values, matrix.scales], [matrix.block_outputs, matrix.block_inputs]
-    if isinstance(matrix, Int8Matrix):
-        return [matrix.values, matrix.scales], [matrix.group_size]
-    return [matrix], []
-
-
-def _one_expert(tensors: Sequence[Tensor], sizes: Sequence[int], expert: int) -> Matrix:
-    own = [tensor[expert] for tensor in tensors]
-    if len(sizes) == 1 and len(own) == 2:
-        return Int8Matrix(own[0], own[1], sizes[0])
-    if len(sizes) == 1:
-        return Int4Matrix(own[0], own[1], own[2], sizes[0], *own[3:])
-    return Fp8Matrix(own[0], own[1], *sizes) if sizes else own[0]
-
-
-@opaque(on_meta=lambda x, *_: x.new_empty(x.shape))
-def _experts_mlp(
-    x: Tensor,
-    ids: Tensor,
-    shares: Tensor,
-    first: int,
-    gate: Sequence[Tensor],
-    gate_sizes: Sequence[int],
-    up: Sequence[Tensor],
-    up_sizes: Sequence[int],
-    down: Sequence[Tensor],
-    down_sizes: Sequence[int],
-) -> Tensor:
+@opaque
+def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor) -> Tensor:
+    gate, up, down = map(in_rows, (experts.gate, experts.up, experts.down))
     sorted_ids, order = ids.flatten().sort(stable=True)
     chosen, counts = (part.tolist() for part in sorted_ids.unique_consecutive(return_counts=True))
     tokens_by_expert = (order // ids.shape[1]).split_with_sizes(counts)
     shares_by_expert = shares.reshape(-1, 1)[order].split_with_sizes(counts)
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert_id, tokens, own_shares in zip(chosen, tokens_by_expert, shares_by_expert, strict=True):
-        if not 0 <= (expert := expert_id - first) < len(gate[0]):
+        if not 0 <= (expert := expert_id - experts.first) < gate.shape[0]:
             continue
         rows = x.index_select(0, tokens)
-        inner = F.silu(matmul.linear(rows, _one_expert(gate, gate_sizes, expert), None), inplace=True)
-        inner *= matmul.linear(rows, _one_expert(up, up_sizes, expert), None)
-        total.index_add_(0, tokens, matmul.linear(inner, _one_expert(down, down_sizes, expert), None) * own_shares)
+        inner = F.silu(matmul.linear(rows, _one_expert(gate, expert), None), inplace=True)
+        inner *= matmul.linear(rows, _one_expert(up, expert), None)
+        total.index_add_(0, tokens, matmul.linear(inner, _one_expert(down, expert), None) * own_shares)
     return total.to(x.dtype)
+
+
+def _one_expert(stack: RowMatrix, expert: int) -> RowMatrix:
+    if isinstance(stack, Tensor):
+        return stack[expert]
+    return type(stack)(*(each[expert] if torch.is_tensor(each) else each for each in vars(stack).values()))

@@ -6,7 +6,7 @@ from shoal_kernels.opaque import opaque
 LONGEST_MATCH = 8
 
 
-@opaque(on_meta=lambda tokens, rows, ends, count: ends.new_empty(len(ends), count))
+@opaque
 def ngram_lookup(tokens: Tensor, rows: Tensor, ends: Tensor, count: int) -> Tensor:
     found = [_best(tokens[row, : end + 1], count) for row, end in zip(rows.tolist(), ends.tolist(), strict=True)]
     return torch.tensor(found, dtype=torch.int32, device=ends.device).view(len(ends), count)

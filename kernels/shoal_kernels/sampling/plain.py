@@ -1,8 +1,6 @@
 """Sampling row by row, where each row pays only for the settings that it uses."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import fields
 
 import torch
 from torch import Tensor
@@ -15,29 +13,16 @@ MAX_LOGIT = 1e30  # stays finite when divided by the lowest temperature
 FIRST_CANDIDATES = 128  # top-p looks at this many of the likeliest tokens, then at eight times as many, and so on
 
 
-def sample(logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool = False) -> Tensor:
-    columns = [getattr(table, field.name) for field in fields(table)]
-    return _sample(logits, columns, draws.rows, draws.positions, draws.drafts, draws.allowed, keep_scores)
-
-
 def workspace_bytes(limits: WorkLimits) -> int:
     """One row's sorted scores, ids and noise, and every row's unpacked mask."""
     return limits.vocab_size * (64 + 5 * limits.draws)
 
 
-@opaque(on_meta=lambda logits, *_: logits.new_empty(len(logits), dtype=torch.int32), mutates=["logits"])
-def _sample(
-    logits: Tensor,
-    columns: Sequence[Tensor],
-    rows: Tensor,
-    positions: Tensor,
-    drafts: Tensor | None,
-    allowed: Tensor | None,
-    keep_scores: bool,
-) -> Tensor:
-    table = SamplingTable(*columns)
-    _penalize(logits, table, rows, positions, drafts)
-    _bias_and_ban(logits, table, rows, positions, allowed)
+@opaque
+def sample(logits: Tensor, table: SamplingTable, draws: Draws, keep_scores: bool = False) -> Tensor:
+    rows, positions = draws.rows, draws.positions
+    _penalize(logits, table, rows, positions, draws.drafts)
+    _bias_and_ban(logits, table, rows, positions, draws.allowed)
     logits.nan_to_num_(nan=-math.inf, posinf=MAX_LOGIT, neginf=-math.inf)
 
     temperatures = table.temperature[rows].tolist()

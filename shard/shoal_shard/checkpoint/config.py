@@ -32,20 +32,10 @@ class Key:
         return self.null if file.is_null(key) else ...
 
 
-def count(file: Fields, key: str) -> int:
-    return file.integer(key, least=0)
-
-
-def paired(file: Fields, key: str) -> int:
-    if (width := file.integer(key)) % 2:
-        raise file.wrong(key, f"RoPE cannot pair up heads of width {width}")
-    return width
-
-
 Size = Annotated[int, Key(required=True)]
 Integer = Annotated[int, Key()]
 IntegerOrNull = Annotated[int | None, Key(null=None)]
-Count = Annotated[int, Key(count)]
+Count = Annotated[int, Key(Fields.count)]
 Number = Annotated[float, Key(Fields.number)]
 Flag = Annotated[bool, Key(Fields.flag, null=False)]
 
@@ -80,7 +70,7 @@ class ModelConfig:
     num_hidden_layers: Size
     num_attention_heads: Size
     num_key_value_heads: Integer
-    head_dim: Annotated[int, Key(paired)]
+    head_dim: Annotated[int, Key(Fields.paired)]
     max_position_embeddings: Size
     rms_norm_eps: Number
     tie_word_embeddings: Flag

@@ -45,6 +45,14 @@ class Fields:
             raise self.wrong(key, f"it must be an integer of at least {least}")
         return value
 
+    def count(self, key: str) -> int:
+        return self.integer(key, least=0)
+
+    def paired(self, key: str) -> int:
+        if (width := self.integer(key)) % 2:
+            raise self.wrong(key, f"RoPE cannot pair up heads of width {width}")
+        return width
+
     def number(self, key: str, default: float | None = None, *, above: float = 0) -> float:
         value = self._get(key, default)
         if type(value) not in (int, float) or not above < value < math.inf:

@@ -5,9 +5,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from shoal_kernels.opaque import Observer, R
 
 
 @contextmanager
@@ -18,32 +22,29 @@ def recording() -> Iterator[Callable[[], None]]:
         yield tape.replay
 
 
-class _Tape(TorchDispatchMode):
+class _Tape(Observer):
     """A replay repeats each operation on the tensors that it had, and leaves its results in those that it gave."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._calls: list[tuple[Callable[[], object], list[Tensor]]] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing here is compiled, and to skip the compiler torch would spend seconds importing it.
+        super().__init__()
+        self._calls: list[tuple[Callable[[], object], object]] = []
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = partial(function, *args, **kwargs or {})
-        result = call()
-        self._calls.append((call, _tensors(result)))
+        return self._run(partial(function, *args, **kwargs or {}))
+
+    def run_opaque(self, call: Callable[[], R]) -> R:
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return self._run(call)
+
+    def _run(self, call: Callable[[], R]) -> R:
+        self._calls.append((call, result := call()))
         return result
 
     def replay(self) -> None:
         for call, recorded in self._calls:
-            for old, new in zip(recorded, _tensors(call()), strict=True):
-                if new is not old:  # Unlike a copy, this suits views, and opaque results whose size varies.
+            for old, new in zip(tree_leaves(recorded), tree_leaves(call()), strict=True):
+                if isinstance(old, Tensor) and new is not old:  # Unlike a copy, this suits views.
                     old.set_(new.untyped_storage(), new.storage_offset(), new.shape, new.stride())
-
-
-def _tensors(result: object) -> list[Tensor]:
-    return [each for each in (result if isinstance(result, tuple | list) else [result]) if isinstance(each, Tensor)]
 
 
 class _NoHostReads(TorchFunctionMode):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import shoal_kernels
 import shoal_shard
 from shoal_shard.host.stored import cache_folder, digest, package_version, source_digest, write_whole
 
@@ -17,8 +18,9 @@ VERSION = 2
 
 class Record:
     def __init__(self, folder: str, conditions: Mapping[str, object]) -> None:
-        """`conditions` are all that the outcome depends on besides Python and this package, as plain JSON."""
-        software = {"python": platform.python_version(), "source": source_digest(shoal_shard)}
+        """`conditions` are all that the outcome depends on besides Python, torch and Shoal, as plain JSON."""
+        sources = [source_digest(package) for package in (shoal_shard, shoal_kernels)]
+        software = {"python": platform.python_version(), "torch": package_version("torch"), "sources": sources}
         self._key = {"version": VERSION, "conditions": {**conditions, **software}}
         self.path = cache_folder() / folder / f"{digest(json.dumps(self._key))}.json"
 
@@ -38,8 +40,10 @@ class Record:
         return None
 
     def write(self, outcome: object) -> None:
-        """Raises OSError."""
-        write_whole(self.path, self._text(outcome))
+        try:
+            write_whole(self.path, self._text(outcome))
+        except OSError as error:
+            log.warning("The next start will repeat this work, as %s cannot be written: %s", self.path, error)
 
     def _text(self, outcome: object) -> str:
         return json.dumps(self._key | {"outcome": outcome, "checksum": digest(json.dumps(outcome))}, indent=1)
@@ -47,10 +51,7 @@ class Record:
 
 def ask_transformers(ask: Callable[..., object], *arguments: object) -> Any:
     """What a pure function of plain JSON returns, as JSON. Once that is on record, transformers is not imported."""
-    versions = {package: package_version(package) for package in ("transformers", "torch")}
-    record = Record("transformers", {"question": ask.__qualname__, "arguments": arguments, **versions})
-    if (answer := record.read()) is None:
-        answer = json.loads(json.dumps(ask(*arguments)))
-        with suppress(OSError):  # The proof and the warm-up warn of such a folder.
-            record.write(answer)
+    conditions = {"question": ask.__qualname__, "arguments": arguments, "transformers": package_version("transformers")}
+    if (answer := (record := Record("transformers", conditions)).read()) is None:
+        record.write(answer := json.loads(json.dumps(ask(*arguments))))
     return answer

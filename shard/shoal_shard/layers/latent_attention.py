@@ -71,13 +71,5 @@ class LatentAttention(nn.Module):
         queries, kv = down.split_with_sizes([self.down.width - row_dim, row_dim], dim=1)
         if self.query_norm is not None and self.query_up is not None:
             queries = Stream(queries.contiguous()).normed(self.query_norm).projected(self.query_up)
-        return self.kernels.latent_rope_and_store(
-            queries.unflatten(1, (self.shape.heads, -1)),
-            kv,
-            norm.weight,
-            norm.eps,
-            self.rotary.cos_sin,
-            positions,
-            slots,
-            cache,
-        )
+        queries, cos_sin = queries.unflatten(1, (self.shape.heads, -1)), self.rotary.cos_sin
+        return self.kernels.latent_rope_and_store(queries, kv, norm.weight, norm.eps, cos_sin, positions, slots, cache)

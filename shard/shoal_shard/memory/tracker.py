@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from shoal_kernels.opaque import Observer
 
 META = torch.device("meta")
 
@@ -41,16 +42,10 @@ _RESULTS: Mapping[str, Callable[..., Tensor]] = {
 }
 
 
-class MemoryTracker(TorchDispatchMode):
+class MemoryTracker(Observer):
     """Follows each meta tensor that is allocated inside its `with` block, until it is freed."""
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.live_bytes = self.peak_bytes = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # To be skipped, it would have to be imported.
+    live_bytes = peak_bytes = 0
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

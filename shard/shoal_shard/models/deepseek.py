@@ -5,18 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from shoal_kernels.interface import LatentShape, Routing
-from shoal_shard.checkpoint.config import (
-    Count,
-    Flag,
-    Integer,
-    IntegerOrNull,
-    Key,
-    MoeConfig,
-    Number,
-    Size,
-    count,
-    paired,
-)
+from shoal_shard.checkpoint.config import Count, Flag, Integer, IntegerOrNull, Key, MoeConfig, Number, Size
 from shoal_shard.checkpoint.fields import Fields
 from shoal_shard.layers.latent_attention import LatentAttention
 from shoal_shard.layers.mlp import GatedMLP
@@ -26,6 +15,7 @@ from shoal_shard.layers.rotary import Rotary
 from shoal_shard.models.llama import GATE_UP_DOWN, LlamaLayer, LlamaModel
 
 EXPERTS = ExpertNames("mlp", "gate", ("experts.{}.gate_proj", "experts.{}.up_proj", "experts.{}.down_proj"))
+DRAFT_LAYERS = "num_nextn_predict_layers", "num_mtp_layers"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +25,12 @@ class DeepseekV2Config(MoeConfig):
     q_lora_rank: IntegerOrNull  # None makes the queries with one matrix
     kv_lora_rank: Size
     qk_nope_head_dim: Size
-    qk_rope_head_dim: Annotated[int, Key(paired, required=True)]
+    qk_rope_head_dim: Annotated[int, Key(Fields.paired, required=True)]
     v_head_dim: Size
     first_k_dense_replace: Count
     mlp_bias: Flag = False
     num_experts: Annotated[int, Key(required=True, spellings=("n_routed_experts",))]
-    n_shared_experts: Annotated[int, Key(count, null=0)]
+    n_shared_experts: Annotated[int, Key(Fields.count, null=0)]
     moe_intermediate_size: Size
     n_group: Size
     topk_group: Size
@@ -83,7 +73,7 @@ class DeepseekV3Config(DeepseekV2Config):
     n_group: Integer
     topk_group: Integer
     # Draft layers that may be stored after the model's own.
-    num_nextn_predict_layers: Annotated[int, Key(count, spellings=("num_nextn_predict_layers", "num_mtp_layers"))] = 1
+    num_nextn_predict_layers: Annotated[int, Key(Fields.count, spellings=DRAFT_LAYERS)] = 1
 
     @classmethod
     def prepare(cls, file: Fields) -> Fields:

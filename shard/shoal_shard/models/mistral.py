@@ -2,10 +2,7 @@
 
 from dataclasses import dataclass
 
-from shoal_shard.checkpoint.config import (
-    IntegerOrNull,
-    ModelConfig,
-)
+from shoal_shard.checkpoint.config import IntegerOrNull, ModelConfig
 from shoal_shard.layers.attention import Attention
 from shoal_shard.layers.mlp import GatedMLP
 from shoal_shard.layers.parts import Parts

@@ -2,12 +2,7 @@
 
 from dataclasses import dataclass
 
-from shoal_shard.checkpoint.config import (
-    Count,
-    Flag,
-    IntegerOrNull,
-    ModelConfig,
-)
+from shoal_shard.checkpoint.config import Count, Flag, IntegerOrNull, ModelConfig
 from shoal_shard.checkpoint.fields import Fields
 from shoal_shard.layers.attention import Attention
 from shoal_shard.layers.mlp import GatedMLP

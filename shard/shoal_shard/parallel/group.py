@@ -1,5 +1,6 @@
 """Process groups, as the layers see them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ WAITS_FOR_PEERS = True  # A rank whose stack is in this module is not the one to
 
 # The functional collectives can be recorded on the CPU as well as captured on a GPU.
 _collectives = torch.ops._c10d_functional
+_wait: Callable[[Tensor], Tensor] = _collectives.wait_tensor
 
 
 @dataclass(frozen=True)
@@ -21,24 +23,18 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks. `x` may be overwritten."""
-        if self.size == 1:
-            return x
-        total: Tensor = _collectives.wait_tensor(_collectives.all_reduce_(x.contiguous(), "sum", self.name))
-        return total
+        return x if self.size == 1 else _wait(_collectives.all_reduce_(x.contiguous(), "sum", self.name))
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`, all of one shape, joined along the first dimension."""
         if self.size == 1:
             return x
-        joined: Tensor = _collectives.wait_tensor(
-            _collectives.all_gather_into_tensor(x.contiguous(), self.size, self.name)
-        )
-        return joined
+        return _wait(_collectives.all_gather_into_tensor(x.contiguous(), self.size, self.name))
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrites `x` with that of the group's first rank."""
         if self.size > 1:
-            _collectives.wait_tensor(_collectives.broadcast_(x, 0, self.name))
+            _wait(_collectives.broadcast_(x, 0, self.name))
 
 
 @dataclass(frozen=True)

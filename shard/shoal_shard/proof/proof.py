@@ -12,11 +12,11 @@ from shoal_shard.config.capacity import Capacity
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.engine.backend import backend_for
 from shoal_shard.engine.runner import Runner
+from shoal_shard.host.record import Record
 from shoal_shard.layers.loader import load_dummy
 from shoal_shard.layers.parts import Parts
 from shoal_shard.parallel.world import World
 from shoal_shard.proof import replays
-from shoal_shard.proof.cache import ProofCache
 from shoal_shard.proof.findings import ProofError, Result
 from shoal_shard.proof.trials import Models, Samples, list_trials
 
@@ -39,8 +39,8 @@ class Proof:
         self._trials = list_trials(self._samples, parts, capacity)
         makes_graphs = backend.capture(settings.graphs, parts.kernels).makes_graphs
         self._replays = [*replays.list_replays(capacity)] if makes_graphs else []
-        self._cache = ProofCache(self._conditions(models, capacity)) if cached else None
-        due = bool(self._trials or self._replays) and not (self._cache and self._cache.holds())
+        self._record = Record("proofs", self._conditions(models, capacity)) if cached else None
+        due = bool(self._trials or self._replays) and not (self._record and self._record.read())
         self.due = world.on_any_rank(due)
         if not self.due and (self._trials or self._replays) and world.rank == settings.topology.local_ranks[0]:
             log.info("An earlier start has proven these kernels on this hardware.")
@@ -67,8 +67,8 @@ class Proof:
             self._note(replay.op, replay.shape, replay.error(runner), replays.TOLERANCES[self._parts.dtype])
             tick()
         self._agree()
-        if self._cache:
-            self._cache.write()
+        if self._record:
+            self._record.write("passed")
         if self._world.rank == self._settings.topology.local_ranks[0]:
             ops = ", ".join(dict.fromkeys(each.op for each in self.results))
             spent_s = self._spent_s + time.monotonic() - start

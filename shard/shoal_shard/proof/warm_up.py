@@ -8,9 +8,9 @@ import torch
 
 from shoal_shard.config.settings import EngineSettings
 from shoal_shard.engine.backend import backend_for
+from shoal_shard.host.record import Record
 from shoal_shard.layers.parts import Parts
 from shoal_shard.parallel.world import World
-from shoal_shard.proof.cache import ProofCache
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +33,15 @@ class WarmUpPass:
             "planned": repr(planned),
             "weights": [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in weights],
         }
-        self._cache = ProofCache(conditions, "warm-ups")
-        earlier = self._cache.read()
+        self._record = Record("warm-ups", conditions)
+        self._slowest_step_s: float | None = self._record.read()
         # Steps hold collectives, so the ranks run the same ones.
-        self.due = world.on_any_rank(earlier is None)
-        self._slowest_step_s = earlier["slowest_step_s"] if earlier else 0.0
+        self.due = world.on_any_rank(self._slowest_step_s is None)
         if not self.due and world.rank == settings.topology.local_ranks[0]:
             log.info("An earlier start has run the largest steps of this launch, so only short ones run now.")
 
     def passed(self, slowest_step_s: float) -> float:
         """Returns the seconds of the slowest step, which the watchdog allows for, whichever start has run it."""
-        if not self.due:
-            return max(slowest_step_s, self._slowest_step_s)
-        self._cache.write(slowest_step_s=slowest_step_s)
-        return slowest_step_s
+        if self.due:
+            self._record.write(slowest_step_s)
+        return max(slowest_step_s, self._slowest_step_s or 0)

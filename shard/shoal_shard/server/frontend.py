@@ -14,17 +14,7 @@ from shoal._grpc_server import Health, make_server
 from shoal.security import ClusterSecurity
 from shoal.transport import SHUTTING_DOWN, bind, join_address
 from shoal.v1 import shard_pb2, shard_pb2_grpc
-from shoal.v1.common_pb2 import (
-    SHARD_STATE_DRAINING,
-    SHARD_STATE_FAILED,
-    SHARD_STATE_SERVING,
-    SHARD_STATE_STARTING,
-    RankStatus,
-    ShardLoad,
-    ShardState,
-    ShardStatus,
-    StepMetadata,
-)
+from shoal.v1.common_pb2 import RankStatus, ShardLoad, ShardState, ShardStatus, StepMetadata
 from shoal.v1.launch_pb2 import RankCommand, RankEvent
 from shoal.v1.shard_pb2 import RouterMessage, ShardMessage, ShardModel, ShardRequest
 
@@ -43,7 +33,7 @@ class _Stream:
 
 class Frontend(shard_pb2_grpc.ShardServiceServicer):
     def __init__(self, host: str, port: int, published_host: str, cluster: ClusterSecurity) -> None:
-        self.state: ShardState.ValueType = SHARD_STATE_STARTING
+        self.state: ShardState.ValueType = ShardState.SHARD_STATE_STARTING
         self.model = ShardModel()
         self.ranks: list[RankStatus] = []
         self.leader: Callable[[RankCommand], None] | None = None  # A node that has only peers has none.
@@ -59,17 +49,17 @@ class Frontend(shard_pb2_grpc.ShardServiceServicer):
         self.published_address = join_address(published_host, self.port)
 
     async def start(self) -> None:
-        await self.enter(SHARD_STATE_STARTING)
+        await self.enter(ShardState.SHARD_STATE_STARTING)
         await self._server.start()
 
     async def enter(self, state: ShardState.ValueType, failure: str = "") -> None:
         self.state = state
-        if state == SHARD_STATE_STARTING:  # During a restart, the status still says what made it necessary.
+        if state == ShardState.SHARD_STATE_STARTING:  # During a restart, the status still says what made it necessary.
             self.model, self.leader, self._load, self._last_step = ShardModel(), None, ShardLoad(), ()
         else:
             self._failure = failure
-        await self._health.report(state == SHARD_STATE_SERVING)
-        if state == SHARD_STATE_FAILED:
+        await self._health.report(state == ShardState.SHARD_STATE_SERVING)
+        if state == ShardState.SHARD_STATE_FAILED:
             self._end_streams()
 
     async def stop(self) -> None:
@@ -127,7 +117,7 @@ class Frontend(shard_pb2_grpc.ShardServiceServicer):
         )
 
     async def _serving_leader(self, context: _Context) -> Callable[[RankCommand], None]:
-        if self.state != SHARD_STATE_SERVING:
+        if self.state != ShardState.SHARD_STATE_SERVING:
             await context.abort(grpc.StatusCode.UNAVAILABLE, self._why_not_serving())
         if self.leader is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "This node holds only peers. Use the leader's node.")
@@ -143,8 +133,8 @@ class Frontend(shard_pb2_grpc.ShardServiceServicer):
         if self._failure:
             # A status message travels in a header, so it takes the first line and GetStatus has the rest.
             cause = self._failure.partition("\n")[0][:1000]
-            return f"The shard is restarting. {cause}" if self.state == SHARD_STATE_STARTING else cause
-        return SHUTTING_DOWN if self.state == SHARD_STATE_DRAINING else "The shard is starting."
+            return f"The shard is restarting. {cause}" if self.state == ShardState.SHARD_STATE_STARTING else cause
+        return SHUTTING_DOWN if self.state == ShardState.SHARD_STATE_DRAINING else "The shard is starting."
 
     def _send(self, stream: _Stream, message: ShardMessage) -> None:
         message.load.CopyFrom(self._load)

@@ -12,13 +12,7 @@ from pathlib import Path
 from shoal._child import Child
 from shoal.logs import LogSettings
 from shoal.security import ClusterSecurity
-from shoal.v1.common_pb2 import (
-    SHARD_STATE_DRAINING,
-    SHARD_STATE_FAILED,
-    SHARD_STATE_SERVING,
-    SHARD_STATE_STARTING,
-    ShardState,
-)
+from shoal.v1.common_pb2 import ShardState
 from shoal.v1.launch_pb2 import NodeMessage, RankCommand, RankEvent, RankLaunch, RankReport, Welcome
 from shoal_shard.checkpoint.locate import locate, text_files
 from shoal_shard.config.settings import EngineSettings
@@ -76,7 +70,7 @@ class Launch:
 
     async def run(self, on_serving: Callable[[], None], stop: asyncio.Event) -> str | None:
         """Returns why the launch failed as soon as that is known, or None if it was stopped. Then call `close`."""
-        await self._enter(SHARD_STATE_STARTING)
+        await self._enter(ShardState.SHARD_STATE_STARTING)
         try:
             self._tasks.append(asyncio.create_task(self._prepare(await self._start())))
             failure = await self._watch(on_serving, stop)
@@ -85,7 +79,7 @@ class Launch:
         self._progress.close()
         if failure:
             self._nodes.tell(NodeMessage(failure=failure))
-            await self._enter(SHARD_STATE_FAILED, failure)
+            await self._enter(ShardState.SHARD_STATE_FAILED, failure)
         return failure
 
     async def close(self) -> None:
@@ -170,7 +164,7 @@ class Launch:
                 await self._drain(now)
             elif self._watchdog.ready and self.serving_since is None:
                 self.serving_since = now
-                await self._enter(SHARD_STATE_SERVING)
+                await self._enter(ShardState.SHARD_STATE_SERVING)
                 on_serving()
 
     async def _look_again(self) -> float:
@@ -222,7 +216,7 @@ class Launch:
         if self._drain_deadline is None:
             self._drain_deadline = now + self._settings.timeouts.drain_timeout
             log.info("Draining: open requests have %g s to finish", self._settings.timeouts.drain_timeout)
-            await self._enter(SHARD_STATE_DRAINING)
+            await self._enter(ShardState.SHARD_STATE_DRAINING)
             self._tell_leaders(RankCommand(drain=True))
 
     async def _enter(self, state: ShardState.ValueType, failure: str = "") -> None:

@@ -119,10 +119,6 @@ class Operations(TorchDispatchMode):
             nccl.check_group(arguments[-1], device)
         if device in (None, "cpu"):
             return function(*arguments, **options)
-        if function.namespace == "shoal":  # These may read tensors on the host, so the card must see inside them.
-            kernel = torch.library.get_kernel(function, "CPU")
-            with self._calls, self:
-                return kernel.call_boxed(torch.DispatchKeySet(DispatchKey.CPU), *arguments, **options)
         if _is_composite(function):
             with torch._C.DisableTorchFunction(), self:
                 return function._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, **options)

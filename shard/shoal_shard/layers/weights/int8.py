@@ -47,7 +47,7 @@ class Int8Weight(Weight):
         size = self.form.group_size
 
         def in_groups(rows: Tensor) -> Tensor:
-            return functional.pad(rows, (0, -rows.shape[-1] % size)).float().unflatten(-1, (-1, size))
+            return torch.unflatten(functional.pad(rows, (0, -rows.shape[-1] % size)).float(), -1, (-1, size))
 
         return lambda block: torch.cat([convert(in_groups(rows)) for rows in block.split(_ROWS_AT_ONCE, -2)], -2)
 
