@@ -37,7 +37,9 @@ def test_device_cpu_plans_in_float32_with_a_modest_pool(plan, monkeypatch):
     monkeypatch.setattr("shoal_kernels.cpu.processor.multiplies_bfloat16", lambda: False)
     (rank,) = plan(LLAMA, "--free-memory 100g --device cpu")["ranks"]
     assert rank["weight_bytes"] == pytest.approx(4 * 8_030_261_248, rel=0.01)
-    assert (rank["kv_bytes"], rank["graph_bytes"]) == (2 * GIB, 0)
+    assert rank["kv_bytes"] == 2 * GIB and 0 < rank["graph_bytes"] < 100 * MIB  # the tapes' pool
+    (eager,) = plan(LLAMA, "--free-memory 100g --device cpu --disable-cuda-graph")["ranks"]
+    assert (eager["kv_bytes"], eager["graph_bytes"]) == (2 * GIB, 0)
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from shoal_kernels.interface import Routing
 from shoal_kernels.linear import plain as matmul
 from shoal_kernels.matrix import Experts, Fp8Matrix, Int4Matrix, Int8Matrix
 from shoal_kernels.plain import PlainKernels
+from shoal_shard.engine.recording import recording
 from tests.kernels.inputs import assert_near
 
 KERNELS = PlainKernels()
@@ -95,8 +95,10 @@ def test_a_recorded_experts_mlp_follows_its_ids_and_skips_those_of_other_ranks(f
     shapes = (3, 40, 64), (3, 40, 64), (3, 64, 40)
     matrices, (gate, up, down) = zip(*(make_matrix(form, *shape) for shape in shapes), strict=True)
     x, ids, shares = torch.randn(9, 64), torch.zeros(9, 3, dtype=torch.int32), torch.rand(9, 3)
-    replay = make_fx(lambda: KERNELS.experts_mlp(x, Experts(*matrices, first=2, total=7), ids, shares))()
+    with recording() as replay:
+        got = KERNELS.experts_mlp(x, Experts(*matrices, first=2, total=7), ids, shares)
     ids.copy_(torch.rand(9, 7).argsort(1)[:, :3])
     outputs = (F.silu(x.double() @ gate.mT) * (x.double() @ up.mT)) @ down.mT  # [held experts, tokens, hidden]
     expected = sum(outputs[held] * (shares * (ids == 2 + held)).sum(1, keepdim=True) for held in range(3))
-    assert_near(replay(), expected)
+    replay()
+    assert_near(got, expected)

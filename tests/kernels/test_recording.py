@@ -1,16 +1,17 @@
 from dataclasses import replace
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from shoal_kernels.interface import AttentionShape, Draws
+from shoal_kernels.meta import MetaKernels
+from shoal_shard.engine.recording import recording
 from tests.kernels.inputs import ints, make_attention_inputs, make_batch, make_table
 
 SHAPE = AttentionShape(4, 2, 16, 0.25, None)
 
 
-def test_the_plain_kernels_run_without_contents(twin):
-    batch = make_batch("meta", decode=[5], prefill=[(3, 9)])
+def test_the_plans_kernels_run_without_contents(twin):
+    twin, batch = MetaKernels(twin), make_batch("meta", decode=[5], prefill=[(3, 9)])
     queries, cache = make_attention_inputs(batch, SHAPE, torch.float32)
     out = twin.plan_attention(batch, SHAPE, cache)(queries, cache)
     assert out.shape == queries.shape
@@ -28,7 +29,10 @@ def test_a_recorded_step_reads_lengths_and_settings_again(twin):
         )
         return out, twin.sample(out.flatten(1).clone(), table, Draws(batch.rows, lengths))
 
-    replay = make_fx(step)(batch.kv_lengths)
+    with recording() as replay:
+        got = step(batch.kv_lengths)
     table.temperature.fill_(2)
     table.top_k.fill_(20)
-    torch.testing.assert_close(replay(ints([1000, 3, 40])), step(ints([1000, 3, 40])), atol=0, rtol=0)
+    batch.kv_lengths.copy_(ints([1000, 3, 40]))
+    replay()
+    torch.testing.assert_close(got, step(ints([1000, 3, 40])), atol=0, rtol=0)

@@ -151,14 +151,17 @@ static lanes from_fp8(words bytes) {
 INLINE Panel expand(const Panel *p, const Matrix *m, int form, lanes *floats) {
     int bits = form == INT4 ? 4 : 8, in_word = 32 / bits;
     for (int64_t group = 0, groups = groups_in_row(m), i = 0; group < groups; group++) {
-        lanes scales[2] = {0}, zeros[2] = {0};
-        for (int h = 0; h < 2; h++) {
-            if (form == INT4) zeros[h] = load_bytes(p->zeros + group * p->width + h * LANES);
-            if (form != FP8) scales[h] = load_halves(p->scales + group * p->width + h * LANES);
-            for (int lane = 0; form == FP8 && lane < LANES; lane++) {
-                int64_t block = (p->first_output + h * LANES + lane) >> __builtin_ctzll(m->block_outputs);
-                scales[h][lane] = ((const float *)m->scales)[block * groups + group];
-            }
+        float by_lane[PANEL];
+        for (int lane = 0; form == FP8 && lane < PANEL; lane++) {
+            int64_t block = (p->first_output + lane) >> __builtin_ctzll(m->block_outputs);
+            by_lane[lane] = ((const float *)m->scales)[block * groups + group];
+        }
+        lanes scales[2], zeros[2];
+        UNROLLED(int h = 0; h < 2; h++) {
+            int64_t at = group * p->width + h * LANES;
+            zeros[h] = form == INT4 ? load_bytes(p->zeros + at) : (lanes){0};
+            if (form == FP8) memcpy(scales + h, by_lane + h * LANES, sizeof *scales);
+            else scales[h] = load_halves(p->scales + at);
         }
         for (; i < (group + 1) * m->group_size && i < m->inputs; i += in_word) {
             UNROLLED(int j = 0; j < in_word; j++) UNROLLED(int h = 0; h < 2; h++) {

@@ -1,6 +1,7 @@
 """Routing by `topk`, and one small MLP for each expert that has tokens."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -60,4 +61,5 @@ def experts_mlp(x: Tensor, experts: Experts, ids: Tensor, shares: Tensor) -> Ten
 def _one_expert(stack: RowMatrix, expert: int) -> RowMatrix:
     if isinstance(stack, Tensor):
         return stack[expert]
-    return type(stack)(*(each[expert] if torch.is_tensor(each) else each for each in vars(stack).values()))
+    own: list[Any] = [each[expert] if torch.is_tensor(each) else each for each in vars(stack).values()]
+    return type(stack)(*own)

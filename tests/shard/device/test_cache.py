@@ -72,7 +72,8 @@ def summing(monkeypatch, hybrid):
         hidden, sums = forward(model, step), step.caches[-1].tensor
         if hidden.is_meta:
             return hidden
-        for index, (row, position, token) in enumerate(zip(step.rows, step.positions, step.token_ids, strict=True)):
+        by_token = torch.stack([step.rows, step.positions, step.token_ids], 1)[..., None]  # A graph reads no scalar.
+        for index, (row, position, token) in enumerate(by_token):
             sums[row] = token + (position > 0) * sums[row]
             hidden[index] += sums[row].sin()
         return hidden
@@ -91,6 +92,15 @@ def test_a_state_follows_its_request_through_chunks_and_no_hit_skips_it(hybrid, 
         shifted = plain + torch.tensor(tokens).cumsum(0).sin()[:, None] * head.sum(1)
         assert shifted[44:].argmax(1).tolist() == answer.tokens != plain[44:].argmax(1).tolist()
         assert answer.cached_tokens == 0
+
+
+def test_the_plan_counts_a_state_for_each_row(hybrid, request):
+    def buffer_bytes():
+        return LocalShard(hybrid, max_running_requests=5, context_length=64).engine.plan.ranks[0].need.buffer_bytes
+
+    without = buffer_bytes()
+    request.getfixturevalue("summing")
+    assert buffer_bytes() - without == 4 * (5 + 1)  # Padding has a row too.
 
 
 def test_speculation_is_refused_for_a_state(hybrid, summing):

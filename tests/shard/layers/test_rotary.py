@@ -52,7 +52,6 @@ def test_the_attn_factor_of_r1s_qwen_distillation_cancels_the_default_magnitude(
         ({}, {"factor": 8.0}),
         ({"original_max_position_embeddings": ABSENT}, {}),
     ],
-    ids=str,
 )
 def test_longrope_takes_the_factors_of_a_sequence_as_long_as_the_context(tmp_path, context, changes, in_rope):
     rope = json.loads((CONFIGS / "phi-4-mini" / "config.json").read_text())["rope_scaling"]

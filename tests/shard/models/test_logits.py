@@ -2,11 +2,11 @@ import json
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoModelForCausalLM
 
 from shoal_kernels.plain import PlainKernels
 from shoal_shard.checkpoint.locate import locate
+from shoal_shard.engine.recording import recording
 from shoal_shard.layers.cache import attention_shapes
 from shoal_shard.layers.loader import load_dummy
 from tests.support.checkpoints import ABSENT, write_config
@@ -208,14 +208,16 @@ def test_a_recorded_decode_step_follows_its_inputs(folders, name):
     model = load(folder)
     kv = empty_kv(model)
     token_ids, slots, batch = step_tensors([0], 0)
-    replay = make_fx(lambda: model.logits(model(plan_step(token_ids, slots, batch, kv))))()
+    with recording() as replay:
+        logits = model.logits(model(plan_step(token_ids, slots, batch, kv)))
     model(make_step(TOKENS[:-1], 0, kv))
     last_ids, last_slots, last = step_tensors(TOKENS[-1:], len(TOKENS) - 1)
     token_ids.copy_(last_ids)
     slots.copy_(last_slots)
     batch.positions.copy_(last.positions)
     batch.kv_lengths.copy_(last.kv_lengths)
-    assert_matches_reference(replay(), reference_logits(folder, TOKENS)[-1:])
+    replay()
+    assert_matches_reference(logits, reference_logits(folder, TOKENS)[-1:])
 
 
 def test_attention_is_planned_once_for_each_distinct_shape(folders, tmp_path):

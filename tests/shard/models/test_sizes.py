@@ -79,12 +79,13 @@ def test_building_a_known_model_imports_neither_transformers_nor_the_compiler(em
     read_config(CONFIGS / "deepseek-r1")  # This puts AutoConfig's answer on record.
     script = f"""
 import sys, pathlib, torch
+from shoal_kernels.plain import PlainKernels
 from shoal_shard.layers import loader
 from shoal_shard.checkpoint import locate
 from shoal_shard.layers.parts import Parts
 from shoal_shard.models.registry import build_model, read_config
 from shoal_shard.parallel.group import Layout
-parts = Parts(None, Layout(), torch.bfloat16, torch.device("meta"), 4096)
+parts = Parts(PlainKernels(), Layout(), torch.bfloat16, torch.device("meta"), 4096)
 build_model(read_config(pathlib.Path({str(CONFIGS / "deepseek-r1")!r})), parts).weight_bytes
 print(sorted({{"transformers", "torch._dynamo", "huggingface_hub"}} & sys.modules.keys()))
 """

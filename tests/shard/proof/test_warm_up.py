@@ -64,8 +64,9 @@ def test_a_second_start_runs_short_steps_captures_every_graph_and_serves_the_who
 
 
 def test_the_watchdog_still_hears_of_the_slowest_step(model, monkeypatch):
+    real = startup.warm_up
     for measured_s in 40.0, 0.1:
-        monkeypatch.setattr(startup, "warm_up", lambda *_, measured_s=measured_s: measured_s)
+        monkeypatch.setattr(startup, "warm_up", lambda *given, measured_s=measured_s: real(*given) and measured_s)
         assert LocalShard(model, **SIZES).engine.slowest_step_s == 40
 
 

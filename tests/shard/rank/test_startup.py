@@ -10,7 +10,6 @@ import pytest
 import triton
 from llguidance import LLMatcher
 
-from shoal_kernels.meta import MetaKernels
 from shoal_kernels.plain import PlainKernels
 from shoal_shard.errors import LaunchError
 from shoal_shard.rank import compiling, loading, startup
@@ -60,7 +59,6 @@ def test_kernels_compile_while_the_weights_load_and_before_the_pool_is_made(monk
         compilers.add(threading.get_ident())
         events.append("compiled")
 
-    monkeypatch.setattr(MetaKernels, "sample", staticmethod(PlainKernels.sample))  # The plan samples too.
     monkeypatch.setattr(PlainKernels, "warm_up", compile_kernels)
     monkeypatch.setattr(PlainKernels, "sample", compile_kernels)
     monkeypatch.setattr(loading, "load_dummy", lambda *_: [both_running.wait() for _ in range(2)])
