@@ -114,7 +114,8 @@ EXPORT attend_decodes(const element *queries, const element *cache, element *out
 
             lanes scaled[(head_dim + LANES - 1) / LANES][HEADS];
             for (int head = 0; head < HEADS; head++) {  // Past the group's end a head is repeated.
-                const element *query = queries + (team / teams * group + least(first_head + head, group - 1)) * head_dim;
+                int64_t own = team / teams * group + least(first_head + head, group - 1);
+                const element *query = queries + own * head_dim;
                 for (int64_t v = 0; v * LANES < head_dim; v++)
                     scaled[v][head] = scale * load_within(query, v * LANES, head_dim);
             }
@@ -124,7 +125,8 @@ EXPORT attend_decodes(const element *queries, const element *cache, element *out
             const element *seen[2 * BLOCK_KEYS];  // a block, and the next
             for (int listed = 0, blocks = 0; key < end || listed; blocks++) {
                 for (; key < end && listed < 2 * BLOCK_KEYS; key++) {
-                    if (key < tree_start ? key >= first && key <= position : tree_masks[token] >> (key - tree_start) & 1)
+                    int64_t node = key - tree_start;
+                    if (node < 0 ? key >= first && key <= position : tree_masks[token] >> node & 1)
                         seen[listed++] = key_at(&keys, key);
                 }
                 int count = least(listed, BLOCK_KEYS);
@@ -140,7 +142,8 @@ EXPORT attend_decodes(const element *queries, const element *cache, element *out
 #pragma omp for nowait
         for (int64_t head = 0; head < tokens * heads; head++) {
             int64_t team = head / group * teams + head % group / HEADS;
-            merge(softmaxes + team * splits * size, splits, size, head % group % HEADS, out + head * head_dim, head_dim);
+            const float *own = softmaxes + team * splits * size;
+            merge(own, splits, size, head % group % HEADS, out + head * head_dim, head_dim);
         }
     }
 }

@@ -27,7 +27,9 @@ static inline words everywhere(int32_t value) { return (words){0} + value; }
 static inline lanes add_pairs(lanes sum, words w, words x) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x); }
 #elif defined(BFLOAT16) && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 #define MULTIPLIES_PAIRS
-static inline lanes add_pairs(lanes sum, words w, words x) { return vbfdotq_f32(sum, (bfloat16x8_t)w, (bfloat16x8_t)x); }
+static inline lanes add_pairs(lanes sum, words w, words x) {
+    return vbfdotq_f32(sum, (bfloat16x8_t)w, (bfloat16x8_t)x);
+}
 #endif
 
 // `add_bytes` adds the products of four signed bytes, none of them -128, as if each weight were BYTE_ZERO larger.

@@ -5,8 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
-// library.py reads the parameters of each function that is marked so. They are pointers and int64_t, and the last may be
-// a float.
+// library.py reads the parameters of each function that is marked so. They are pointers and int64_t, and the last may
+// be a float.
 #define EXPORT void
 
 // As many floats as one of this processor's registers holds.

@@ -47,7 +47,8 @@ EXPORT route(const element *x, const element *weight, const float *bias, float *
 
         total = 0;
         for (int64_t n = 0; n < top_k; n++) total += shares[n] = scores[ids[n] = take_best(merits, taken, experts)];
-        for (int64_t n = 0; n < top_k; n++) shares[n] = (renormalize ? shares[n] / (total + 1e-20f) : shares[n]) * scale;
+        for (int64_t n = 0; n < top_k; n++)
+            shares[n] = (renormalize ? shares[n] / (total + 1e-20f) : shares[n]) * scale;
     }
 }
 

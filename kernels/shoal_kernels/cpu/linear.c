@@ -10,6 +10,7 @@
 #define PANEL (2 * LANES)
 #define BLOCK 32          // activations that are rounded to bytes with one scale
 #define CACHED_TOKENS 48  // go through all panels together, and stay in the cache meanwhile
+#define NEAR_BYTES 4096   // how far a token or two fetch ahead; the next panel may be another thread's
 #if defined(__AVX512F__) || defined(__aarch64__)  // These have 32 registers, and the others 16.
 #define FLOAT_TOKENS 12
 #define PAIR_TOKENS 12
@@ -202,12 +203,13 @@ INLINE void tiles(const Matrix *m, Panel p, int way, const char *x, const elemen
     const int most = way == AS_FLOATS ? FLOAT_TOKENS : way == AS_PAIRS ? PAIR_TOKENS : BYTE_TOKENS;
     int64_t steps = way == AS_FLOATS ? m->inputs : words_in_row(m), x_stride = prepared_bytes(m);
     p.ahead_step = 4 * PANEL * words_in_row(m) / steps / ((tokens + most - 1) / most);
+    if (tokens <= 2) p.ahead = (const char *)p.words + NEAR_BYTES;
     UNROLLED(int size = 0; size < 4; size++) {
         const int count = size ? 8 >> size : most;
         for (; tokens >= count && (!size || count < most); tokens -= count, x += count * x_stride) {
             lanes sums[FLOAT_TOKENS][2];
             UNROLLED(int t = 0; t < count; t++) sums[t][0] = sums[t][1] = (lanes){0};
-            if (way == AS_FLOATS || way == AS_PAIRS) float_tile(&p, m->inputs, way == AS_PAIRS, (float *)x, count, sums);
+            if (way <= AS_PAIRS) float_tile(&p, m->inputs, way == AS_PAIRS, (float *)x, count, sums);
             else byte_tile(&p, m, way == AS_BYTES ? INT8 : INT4, (const Block *)x, count, sums);
             lanes done[FLOAT_TOKENS][2];
             UNROLLED(int t = 0; t < count; t++) done[t][0] = sums[t][0], done[t][1] = sums[t][1];
@@ -220,9 +222,11 @@ INLINE void tiles(const Matrix *m, Panel p, int way, const char *x, const elemen
 void multiply(const Matrix *m, const void *scratch, const element *bias, element *out, int64_t tokens) {
     int64_t panels = (m->outputs + PANEL - 1) / PANEL, runs = (tokens + CACHED_TOKENS - 1) / CACHED_TOKENS;
     lanes *expanded = m->form == PLAIN || m->rounds ? NULL : malloc(4 * PANEL * m->inputs);
-#pragma omp for schedule(static)
+    // A thread that another process has held up takes fewer panels.
+#pragma omp for schedule(guided)
     for (int64_t job = 0; job < runs * panels; job++) {
-        int64_t first = job / panels * CACHED_TOKENS, count = tokens - first < CACHED_TOKENS ? tokens - first : CACHED_TOKENS;
+        int64_t first = job / panels * CACHED_TOKENS;
+        int64_t count = tokens - first < CACHED_TOKENS ? tokens - first : CACHED_TOKENS;
         Panel p = panel_at(m, job % panels * PANEL);
         const char *x = (const char *)scratch + first * prepared_bytes(m);
         element *rows = out + first * m->outputs;
@@ -306,10 +310,12 @@ EXPORT embed(const int32_t *ids, const Matrix *m, element *out, int64_t tokens) 
 }
 
 // `bias` may be null.
-EXPORT linear(const element *x, const Matrix *matrix, const element *bias, element *out, void *scratch, int64_t tokens) {
+EXPORT linear(const element *x, const Matrix *matrix, const element *bias, element *out, void *scratch,
+              int64_t tokens) {
+    if (tokens == 1) prepare(matrix, x, NULL, scratch, 1);  // That saves the threads a barrier.
 #pragma omp parallel
     {
-        prepare(matrix, x, NULL, scratch, tokens);
+        if (tokens > 1) prepare(matrix, x, NULL, scratch, tokens);
         multiply(matrix, scratch, bias, out, tokens);
     }
 }

@@ -28,7 +28,8 @@ static inline __attribute__((always_inline)) void multiply(by_query *out, const 
                                                            const by_query *vectors, int64_t steps) {
     lanes sums[ROWS][VECTORS];
     for (int row = 0; row < ROWS; row++)
-        for (int v = 0; v < VECTORS; v++) sums[row][v] = kept ? ((lanes *)out[row])[v] * ((lanes *)kept)[v] : (lanes){0};
+        for (int v = 0; v < VECTORS; v++)
+            sums[row][v] = kept ? ((lanes *)out[row])[v] * ((lanes *)kept)[v] : (lanes){0};
 #pragma GCC unroll 4
     for (int64_t step = 0; step < steps; step++) {
         for (int row = 0; row < ROWS; row++)
@@ -64,7 +65,8 @@ static __attribute__((noinline)) void absorb(Tile *tile, const float *keys, cons
         tile->total[query] = tile->total[query] * shrink[query] + total[query];
         tile->peak[query] = peak[query];
     }
-    for (int64_t i = 0; i < head_dim; i += ROWS) multiply(tile->weighted + i, shrink, values + i, 1, padded, weights, count);
+    for (int64_t i = 0; i < head_dim; i += ROWS)
+        multiply(tile->weighted + i, shrink, values + i, 1, padded, weights, count);
 }
 
 static inline void widen_head(const element *from, float *to, int64_t head_dim) {
@@ -85,9 +87,11 @@ EXPORT attend_chunks(const element *queries, const element *cache, element *out,
     for (int64_t job = spans * chunks * kv_heads - 1; job >= 0; job--) {
         int64_t kv_head = job % kv_heads, request = first_request + job / kv_heads % chunks;
         int64_t tokens = query_starts[request + 1] - query_starts[request], before = kv_lengths[request] - tokens;
-        int64_t first = job / kv_heads / chunks * TILES * QUERIES, count = least(TILES * QUERIES, tokens * group - first);
+        int64_t first = job / kv_heads / chunks * TILES * QUERIES;
+        int64_t count = least(TILES * QUERIES, tokens * group - first);
         if (count <= 0) continue;
-        Keys paged = {cache + kv_head * head_dim, page_table + rows[request] * row_pages, page_size, kv_heads * head_dim};
+        Keys paged = {cache + kv_head * head_dim, page_table + rows[request] * row_pages, page_size,
+                      kv_heads * head_dim};
 
         int64_t used = (count + QUERIES - 1) / QUERIES, offsets[used][QUERIES];
         Tile tiles[used];
@@ -107,7 +111,8 @@ EXPORT attend_chunks(const element *queries, const element *cache, element *out,
             }
         }
 
-        float keys[BLOCK_KEYS][padded] __attribute__((aligned(64))), values[BLOCK_KEYS][padded] __attribute__((aligned(64)));
+        float keys[BLOCK_KEYS][padded] __attribute__((aligned(64)));
+        float values[BLOCK_KEYS][padded] __attribute__((aligned(64)));
         memset(values, 0, sizeof values);
         int64_t last = tiles[used - 1].positions[QUERIES - 1];
         for (int64_t start = tiles[0].firsts[0]; start <= last; start += BLOCK_KEYS) {

@@ -148,7 +148,8 @@ EXPORT sample(float *logits, int32_t *drawn, const int32_t *tokens, const int32_
         if (top_p[row] < 1) lowest = lowest_kept(scores, vocab, lowest, peak, top_p[row], true);
         lowest = fmaxf(lowest, peak + logf(min_p[row]));
         if (lowest > -INFINITY)
-            for (int64_t token = 0; token < vocab; token++) scores[token] = scores[token] < lowest ? -INFINITY : scores[token];
+            for (int64_t token = 0; token < vocab; token++)
+                scores[token] = scores[token] < lowest ? -INFINITY : scores[token];
         uint64_t key = mix(mix(seeds[row] + STRIDE) + position * STRIDE);
         drawn[draw] = gumbel_argmax(scores, vocab, key);
         for (int64_t token = 0; keep_scores && token < vocab; token++)

@@ -1,8 +1,9 @@
-"""How many OpenMP threads a rank gets. PyTorch's default counts the machine's cores, whatever the container's quota."""
+"""A rank's OpenMP threads. PyTorch's default counts the machine's cores, whatever the container's quota."""
 
 import logging
 import math
 import os
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,33 +17,53 @@ _QUOTA_FILES = ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")  # of cgr
 # OpenMP's threads spin 300,000 times by default before they sleep. That spends a quota, and keeps from the router and
 # the supervisor the cores that are free between two steps. This many turns bridge the Python between two kernels.
 _SPINS = "3000"
+_BINDINGS = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+_GPU_DRIVERS = "dev/nvidiactl", "dev/dxg"  # The second is WSL's.
 
 
-def openmp_variables(ranks_on_node: int, root: Path = Path("/")) -> dict[str, str]:
+def openmp_variables(ranks_on_node: int, root: Path = Path("/"), device: str = "auto") -> dict[str, str]:
     """For a rank's environment, where they also size NumPy's pool. The user's own win."""
+    cores = _physical_cores(root)
     if threads := os.environ.get("OMP_NUM_THREADS"):
         reason = "OMP_NUM_THREADS says so"
     else:
-        cores, quota = _physical_cores(root), _quota(root)
+        quota = _quota(root)
         # Rounded down, because every thread waits for one that is throttled or has no core.
-        threads = str(max(int(min(cores, quota) / ranks_on_node), 1))
-        reason = f"a CPU quota of {quota:g}" if quota < cores else f"{cores} usable physical core(s)"
+        threads = str(max(int(min(len(cores), quota) / ranks_on_node), 1))
+        reason = f"a CPU quota of {quota:g}" if quota < len(cores) else f"{len(cores)} usable physical core(s)"
         reason += f", shared by {ranks_on_node} ranks" if ranks_on_node > 1 else ""
     log.info("CPU threads for each rank: %s (%s).", threads, reason)
-    spins = {} if os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} else {"GOMP_SPINCOUNT": _SPINS}
-    return {"OMP_NUM_THREADS": threads} | spins
+    variables = {"OMP_NUM_THREADS": threads}
+    if not os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}:
+        variables["GOMP_SPINCOUNT"] = _SPINS
+    # A GPU's ranks are left free, since NCCL's threads would inherit the main thread's place.
+    on_cpu = device == "cpu" or (device == "auto" and not any((root / name).exists() for name in _GPU_DRIVERS))
+    may_bind = on_cpu and hasattr(os, "sched_getaffinity") and not os.environ.keys() & _BINDINGS
+    if may_bind and threads.isdecimal() and 1 < int(threads) <= len(cores):
+        variables |= {"OMP_PROC_BIND": "close", "OMP_PLACES": _places(cores, int(threads))}
+    return variables
 
 
-def _physical_cores(root: Path) -> int:
-    """Under this process's CPU affinity. A core's hyperthreads share its vector units, so they count as one."""
+def _places(cores: list[list[int]], threads: int) -> str:
+    """Each thread gets its own share of the cores. Otherwise Linux wakes two on one core while another process runs,
+    and each then spins at every barrier for the one that it keeps from running."""
+    shares = (cores[len(cores) * each // threads : len(cores) * (each + 1) // threads] for each in range(threads))
+    return ",".join(f"{{{','.join(str(cpu) for core in share for cpu in core)}}}" for share in shares)
+
+
+def _physical_cores(root: Path) -> list[list[int]]:
+    """Each one's CPUs, under this process's affinity. Hyperthreads share their core's vector units."""
     try:
-        cpus = [root / f"sys/devices/system/cpu/cpu{number}" for number in os.sched_getaffinity(0)]
+        cpus = sorted(os.sched_getaffinity(0))
     except AttributeError:  # macOS has no affinity.
-        return psutil.cpu_count(logical=False) or 1
+        return [[cpu] for cpu in range(psutil.cpu_count(logical=False) or 1)]
+    cores = defaultdict(list)
     try:
-        return len({(cpu / "topology/thread_siblings_list").read_text() for cpu in cpus})
+        for cpu in cpus:
+            cores[(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()].append(cpu)
     except OSError:  # Some sandboxes hide the topology.
-        return len(cpus)
+        return [[cpu] for cpu in cpus]
+    return [*cores.values()]
 
 
 def _quota(root: Path) -> float:

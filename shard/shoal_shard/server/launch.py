@@ -101,7 +101,8 @@ class Launch:
             self._exchange = PodHub(host, settings.topology.pod_shards, self._wake_pod, self._secret)
             await self._exchange.start()
             launch.welcome.pod_service_address = self._exchange.address
-        env = openmp_variables(settings.topology.ranks_on_node) | {SECRET_VARIABLE: self._secret or ""}
+        env = openmp_variables(settings.topology.ranks_on_node, device=settings.topology.device)
+        env[SECRET_VARIABLE] = self._secret or ""
         with contextlib.ExitStack() as stack:
             if settings.topology.node_rank == 0 and settings.topology.ranks > 1:
                 store = stack.enter_context(listen(host))

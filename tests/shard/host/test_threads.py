@@ -17,7 +17,8 @@ def machine(tmp_path, monkeypatch):
     """Eight cores, whose second hyperthreads are CPUs 8 to 15."""
 
     def make(membership, limits, affinity=range(16)):
-        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+        for name in "OMP_NUM_THREADS", "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY":
+            monkeypatch.delenv(name, raising=False)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(affinity))
         files = {f"sys/fs/cgroup/{name}": text for name, text in limits.items()} | {"proc/self/cgroup": membership}
         for cpu in range(16):
@@ -57,3 +58,37 @@ def test_the_users_own_number_wins(machine, monkeypatch, chosen, threads):
     root = machine(V1, v1(400_000))
     monkeypatch.setenv("OMP_NUM_THREADS", chosen)
     assert openmp_variables(2, root)["OMP_NUM_THREADS"] == threads
+
+
+@pytest.mark.parametrize(
+    ("quota_us", "ranks", "affinity", "places"),
+    [
+        (-1, 1, [0, 8, 1, 9, 2], "{0,8},{1,9},{2}"),
+        (300_000, 1, range(8), "{0,1},{2,3,4},{5,6,7}"),
+        (-1, 4, range(8), "{0,1,2,3},{4,5,6,7}"),
+        (100_000, 1, range(8), None),
+    ],
+)
+def test_each_thread_keeps_to_its_own_share_of_the_cores(machine, quota_us, ranks, affinity, places):
+    variables = openmp_variables(ranks, machine(V1, v1(quota_us), affinity))
+    assert (variables.get("OMP_PLACES"), variables.get("OMP_PROC_BIND")) == (places, places and "close")
+
+
+@pytest.mark.parametrize(
+    "chosen", ["OMP_PROC_BIND=false", "GOMP_CPU_AFFINITY=3", "OMP_NUM_THREADS=9", "OMP_NUM_THREADS=4,2"]
+)
+def test_threads_are_left_free_where_the_user_has_other_plans(machine, monkeypatch, chosen):
+    root = machine(V1, v1(-1))
+    monkeypatch.setenv(*chosen.split("="))
+    assert not openmp_variables(1, root).keys() & {"OMP_PLACES", "OMP_PROC_BIND"}
+
+
+def test_a_rank_that_may_get_a_gpu_is_left_free(machine):
+    def bound():
+        return [device for device in ("auto", "cpu", "cuda") if "OMP_PLACES" in openmp_variables(1, root, device)]
+
+    root = machine(V1, v1(-1))
+    assert bound() == ["auto", "cpu"]
+    (root / "dev").mkdir()
+    (root / "dev/nvidiactl").touch()
+    assert bound() == ["cpu"]
