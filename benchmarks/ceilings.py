@@ -31,7 +31,7 @@ def median_s(work: Callable[[], object], on_gpu: bool) -> float:
     return float(do_bench(work, return_mode="median")) / 1e3
 
 
-def cpu_peaks(source: torch.Tensor, square: torch.Tensor) -> dict[str, object]:
+def cpu_peaks(square: torch.Tensor) -> dict[str, object]:
     """Each rate is that of the fastest run, since it stands for a limit."""
 
     def fastest_s(work: Callable[[], object]) -> float:
@@ -49,7 +49,6 @@ def cpu_peaks(source: torch.Tensor, square: torch.Tensor) -> dict[str, object]:
     return {
         "device": f"{processor.name()} ({sets}), {torch.get_num_threads()} threads",
         "threads": torch.get_num_threads(),
-        "read_bytes_per_s": source.nbytes / fastest_s(partial(torch.mv, source.view(-1, side), square[0])),
         "peak_ops_per_s": {"float": 2 * side**3 / float_s, "int8": 2 * side**3 / int8_s},
     }
 
@@ -61,7 +60,7 @@ def measure(case: str) -> dict[str, object]:
     source = torch.randn(copy_bytes // square.itemsize, **like)
     target = torch.empty_like(source)
     return {
-        **({"device": torch.cuda.get_device_name()} if on_gpu else cpu_peaks(source, square)),
+        **({"device": torch.cuda.get_device_name()} if on_gpu else cpu_peaks(square)),
         "on_gpu": on_gpu,
         "cuda": torch.version.cuda,
         "dtype": dtype,

@@ -6,11 +6,14 @@ import math
 import secrets
 import statistics
 import tempfile
+import timeit
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import aiohttp
+import numpy as np
 from huggingface_hub import snapshot_download
 
 from benchmarks import llama_cpp
@@ -25,9 +28,10 @@ from shoal_cli.bench.workloads import Request, Shape, Workload
 
 CONVERTED = Path(".tools/converted")
 CONTEXT_TOKENS, STREAMS = 1280, 16
+READ_BYTES = 2**29  # far beyond any cache
 MODEL_NAME, REQUEST_TIMEOUT_S = "model", 600
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc_act": False}
-# Every token of its continuation is far ahead of the next best, so that rounding cannot change the text.
+# Every token of its continuation is far ahead of the next best, so only weights as coarse as 4 bits change the text.
 SURE_PROMPT = "The months of the year are January, February, March,"
 SCORED_TEXT = Path(__file__).with_name("perplexity.txt")
 
@@ -49,7 +53,10 @@ def compare(
         llama_cpp.serving(gguf, STREAMS, CONTEXT_TOKENS, ceilings["threads"], new_log(f"{name}.peer")) as peer_url,
     ):
         texts = [asyncio.run(_greedy_text(url)) for url in (shoal.url, peer_url)]
-        rates = [take_turns([shoal.url, peer_url], workload, repeats) for workload in workloads]
+        rates, reads = [], [read_bytes_per_s(ceilings["threads"])]
+        for workload in workloads:
+            rates.append(take_turns([shoal.url, peer_url], workload, repeats))
+            reads.append(read_bytes_per_s(ceilings["threads"]))
         perplexities = {"bfloat16": perplexity(shoal.address)}
     if variant:
         with serving([*flags, "--dtype", "float32"], new_log(f"{name}.float32")) as exact:
@@ -57,10 +64,17 @@ def compare(
 
     config = json.loads((checkpoint / "config.json").read_text())
     config["quantization_config"] = {"": None, "int8": {"quant_method": "int8"}, "int4": GPTQ}[variant]
-    machine = ceilings["peak_ops_per_s"]["int8" if variant else "float"], ceilings["read_bytes_per_s"]
+    machine = ceilings["peak_ops_per_s"]["int8" if variant else "float"], max(reads)
     limits = [_counted(each) / limit_s(config, [shape[:2] for shape in each.shapes], *machine) for each in workloads]
     cells = [Cell(*both, limit) for both, limit in zip(rates, limits, strict=True)]
-    return Pair(cells, perplexities, texts)
+    return Pair(cells, perplexities, texts, max(reads))
+
+
+def read_bytes_per_s(threads: int) -> float:
+    """The fastest of a few passes. A shared machine's rate drifts by the minute, so each row takes its own."""
+    shares = np.array_split(np.ones(READ_BYTES // 8, np.int64), threads)
+    with ThreadPoolExecutor(threads) as pool:
+        return READ_BYTES / min(timeit.repeat(lambda: [*pool.map(np.bitwise_or.reduce, shares)], number=1, repeat=9))
 
 
 def take_turns(urls: Sequence[str], workload: Workload, repeats: int) -> list[list[float]]:

@@ -53,6 +53,7 @@ class Pair:
     cells: list[Cell]
     perplexities: dict[str, float]  # Shoal's, by --dtype
     greedy_texts: list[str]  # Shoal's, then the peer's
+    read_bytes_per_s: float
 
 
 @dataclass
@@ -140,12 +141,13 @@ def markdown(report: Report) -> str:
         notes += [f"The peer is {report.peer_source}."] * any(row.peer_tokens_per_s for row in report.rows)
         blocks += ["## Workloads", _drawn([header, *map(_row_cells, report.rows)]), "\n".join(notes)]
     if report.pairs:
-        header = ["Model", "Weights", *map(str.capitalize, PAIRED_LOADS), "Perplexity", "In float32", "Same text"]
+        loads = map(str.capitalize, PAIRED_LOADS)
+        header = ["Model", "Weights", *loads, "Memory GB/s", "Perplexity", "In float32", "Same text"]
         rows = [_pair_cells(*each) for each in report.pairs.items()]
         peaks = " or ".join(f"{rate / 1e9:,.0f} GOP/s in {kind}" for kind, rate in ceilings["peak_ops_per_s"].items())
         note = (
             "A cell has Shoal's tokens/s, llama.cpp's, their ratio against its bar, and Shoal's share of the limit.\n"
-            f"The limits come from reading {ceilings['read_bytes_per_s'] / 1e9:.1f} GB/s, and from {peaks}."
+            f"The limits come from the row's rate of reading memory, and from {peaks}."
         )
         blocks += ["## Against llama.cpp", _drawn([header, *rows]), note]
     if report.curve:
@@ -170,7 +172,8 @@ def _pair_cells(name: str, pair: Pair) -> list[str]:
     compared = [_compared(*each) for each in zip(pair.cells, LLAMA_CPP_RATIOS[model], strict=True)]
     served, exact = pair.perplexities["bfloat16"], pair.perplexities.get("float32")
     perplexities = [f"{served:.2f} ({served / exact - 1:+.2%})", f"{exact:.2f}"] if exact else [f"{served:.2f}", "-"]
-    return [model, weights, *compared, *perplexities, "yes" if len(set(pair.greedy_texts)) == 1 else "no"]
+    same = "yes" if len(set(pair.greedy_texts)) == 1 else "no"
+    return [model, weights, *compared, f"{pair.read_bytes_per_s / 1e9:.0f}", *perplexities, same]
 
 
 def _compared(cell: Cell, bar: float | None) -> str:

@@ -85,16 +85,16 @@ def test_fp8_is_held_to_the_same_runs_bfloat16_and_experts_to_their_floor():
 
 def test_a_cell_holds_the_medians_ratio_to_its_bar_and_survives_a_restart():
     report = report_on("a CPU")
-    report.ceilings |= {"read_bytes_per_s": 30e9, "peak_ops_per_s": {"float": 2e11, "int8": 4e11}}
+    report.ceilings |= {"peak_ops_per_s": {"float": 2e11, "int8": 4e11}}
     cells = [Cell([10, 60, 70], [50, 50, 500], 80), Cell([280], [200], 400), Cell([900], [300], 1000)]
-    report.pairs["smollm2-135m+int4"] = Pair(cells, {"bfloat16": 20.1, "float32": 20}, ["April", "April"])
-    report.pairs["granite-3.1-1b"] = Pair(cells, {"bfloat16": 12}, ["April", "May"])
+    report.pairs["smollm2-135m+int4"] = Pair(cells, {"bfloat16": 20.1, "float32": 20}, ["April", "April"], 30e9)
+    report.pairs["granite-3.1-1b"] = Pair(cells, {"bfloat16": 12}, ["April", "May"], 40e9)
     text = markdown(Report.from_json(json.dumps(asdict(report))))
     assert text.splitlines()[-5:-3] == [
         "| smollm2-135m | int4 / Q4_0 | 60.0 / 50.0 = 1.20, meets 1.1; 75% | 280 / 200 = 1.40, MISSES 1.5; 70% "
-        "| 900 / 300 = 3.00, meets 1.5; 90% | 20.10 (+0.50%) | 20.00 | yes |",
+        "| 900 / 300 = 3.00, meets 1.5; 90% | 30 | 20.10 (+0.50%) | 20.00 | yes |",
         "| granite-3.1-1b | bfloat16 / BF16 | 60.0 / 50.0 = 1.20, meets 1; 75% | 280 / 200 = 1.40, meets 1; 70% "
-        "| 900 / 300 = 3.00; 90% | 12.00 | - | no |",
+        "| 900 / 300 = 3.00; 90% | 40 | 12.00 | - | no |",
     ]
 
 
