@@ -51,6 +51,7 @@ def busy_leader(folder: Path, requests: int) -> Leader:
         str(folder),
         device="cpu",
         load_format="dummy",
+        plain_kernels=True,  # so that there is no tape, and the patch below takes the graphs' place
         max_running_requests=requests,
         cuda_graph_bs=(requests,),
         chunked_prefill_size=2**16,

@@ -1,6 +1,7 @@
 """The sizes that bound every step: the flags, with the device's defaults filled in."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from shoal_shard.config.drafts import DraftShape
 from shoal_shard.config.settings import EngineSettings
@@ -20,22 +21,22 @@ class Capacity:
     token_buckets: tuple[int, ...] = ()  # the token counts that have a piecewise graph, ascending
     windows: Windows = (None,)
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The most tokens that a decoding request brings to a step."""
         return self.drafts.nodes if self.drafts else 1
 
-    @property
+    @cached_property
     def widths(self) -> tuple[int, ...]:
         """Those that a step can have, widest first."""
         return (self.width, 1) if self.drafts and self.drafts.needs_match else (self.width,)
 
-    @property
+    @cached_property
     def most_new_tokens(self) -> int:
         """That one step can give one request."""
         return self.drafts.steps + 1 if self.drafts else 1
 
-    @property
+    @cached_property
     def reach(self) -> int:
         """The KV slots that one step may write for a decoding request."""
         return self.drafts.reach if self.drafts else 1

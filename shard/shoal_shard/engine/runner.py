@@ -78,7 +78,7 @@ class Runner:
             work = self._graphs[shape.bucket, shape.width]
             self._graph_rows.show(batch.rows)
         inputs = work.inputs
-        if any(counts.decodes for counts in pod):
+        if shape.width > 1 and any(counts.decodes for counts in pod):
             work.draft()
         trees = self._read_trees(inputs) if len(batch.masked_draws) else None
         hidden = work.forward()

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from shoal_shard.scheduler.batch import Outcome
 
+_NO_SCORES = np.empty((0, 0), np.float32)
+
 
 def upload(arrays: Sequence[NDArray[np.integer]], device: torch.device) -> Sequence[Tensor]:
     """Sends the arrays in one copy. Each starts on a 16-byte boundary, which is what kernels are compiled for."""
@@ -60,11 +62,10 @@ class Download:
 class PendingOutcome:
     def __init__(self, drawn: Tensor, accepted: dict[str, Tensor], scores: list[Tensor], from_graph: bool) -> None:
         self.from_graph = from_graph
-        present = {"drawn": drawn, **accepted, "scores": torch.cat(scores) if scores else None}
-        self._tensors = {name: tensor for name, tensor in present.items() if tensor is not None}
+        self._tensors = {"drawn": drawn, **accepted, **({"scores": torch.cat(scores)} if scores else {})}
         self._download = Download(list(self._tensors.values()))
 
     def wait(self) -> Outcome:
         arrays = dict(zip(self._tensors, self._download.wait(), strict=True))
-        kept, checked = (arrays[name].tolist() if name in arrays else None for name in ("kept", "checked"))
-        return Outcome(arrays["drawn"].tolist(), kept, arrays.get("scores", np.empty((0, 0), np.float32)), checked)
+        kept, checked = (arrays["kept"].tolist(), arrays["checked"].tolist()) if "kept" in arrays else (None, None)
+        return Outcome(arrays["drawn"].tolist(), kept, arrays.get("scores", _NO_SCORES), checked)

@@ -68,7 +68,7 @@ class Leader:
             pod = self._agree(scheduled.batch.counts)
         event, launched = RankEvent(), None
         if any(counts.requests for counts in pod):
-            if step_width(pod, self.runner.capacity) < scheduled.width:
+            if scheduled.width > 1 and step_width(pod, self.runner.capacity) == 1:
                 scheduled = scheduled.without_drafts()
             with trace.launch():
                 self.peers.send(scheduled.batch, pod)
