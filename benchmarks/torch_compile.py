@@ -62,15 +62,18 @@ def main() -> None:
     shapes = (hidden + 2 * kv_heads * head_dim, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)
     layers = [[random(hidden), *(random(shape) * shape[1] ** -0.5 for shape in shapes)] for _ in range(LAYERS)]
     settings = EngineSettings("any", dtype=str(dtype).removeprefix("torch."))  # Named, so no config is read.
-    own = partial(layer, backend_for(device).kernels(settings, Mock()))
+    kernels = backend_for(device).kernels(settings, Mock())
+    held = [[norm, *(kernels.hold(matrix.clone()) for matrix in matrices)] for norm, *matrices in layers]
+    for _, *matrices in held:
+        for matrix in matrices:
+            kernels.arrange(matrix)
     compiled = torch.compile(partial(layer, PlainKernels()), dynamic=False)
     print("| Batch | Shoal's kernels | torch.compile |\n|---|---|---|")
     for batch in (1, 16):
         places = torch.arange(batch, dtype=torch.int32, device=device)
         rope = random(batch, head_dim).float(), places, places.clone(), random(2, 2, 16, kv_heads, head_dim)
-        times_s = [
-            median_s(partial(stack, each, random(batch, hidden), layers, *rope), device) for each in (own, compiled)
-        ]
+        rivals = (partial(layer, kernels), held), (compiled, layers)
+        times_s = [median_s(partial(stack, run, random(batch, hidden), own, *rope), device) for run, own in rivals]
         print(f"| {batch} | " + " | ".join(f"{time_s / LAYERS * 1e6:.0f} us a layer" for time_s in times_s) + " |")
 
 
