@@ -19,6 +19,7 @@ from shoal_kernels.swiglu import plain as activation
 class PlainKernels:
     warm_up_token_counts: tuple[int, ...] = ()
     proof_token_counts: tuple[int, ...] = ()
+    _tile_weights = matmul.GPU_TILE_WEIGHTS  # the most that a product unpacks at once, on any device
 
     rms_norm = staticmethod(norm.rms_norm)
     add_rms_norm = staticmethod(norm.add_rms_norm)
@@ -58,10 +59,10 @@ class PlainKernels:
         return 3 * 4 * tokens * (width + 1)
 
     def linear_workspace_bytes(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
-        return matmul.workspace_bytes(matrix, tokens, dtype)
+        return matmul.workspace_bytes(matrix, tokens, dtype, self._tile_weights)
 
     def experts_workspace_bytes(self, experts: Experts, top_k: int, tokens: int, dtype: torch.dtype) -> int:
-        return mixture.workspace_bytes(experts, top_k, tokens, dtype)
+        return mixture.workspace_bytes(experts, top_k, tokens, dtype, self._tile_weights)
 
     def workspace_bytes(self, shape: AttentionShape, limits: WorkLimits) -> int:
         return (

@@ -33,6 +33,12 @@ def test_json_gives_each_ranks_share_of_an_absent_gpu(plan):
         assert rank["peak_bytes"] == pytest.approx(0.9 * 33063 * MIB, abs=MIB)
 
 
+def test_int8_makes_a_small_models_plan_smaller_on_the_cpu(plan):
+    flags = "--free-memory 100g --device cpu --dtype bfloat16 --context-length 1024 --max-total-tokens 1024"
+    plain, packed = (plan(CONFIGS / "qwen3-0.6b", flags + more)["ranks"][0] for more in ("", " --quantization int8"))
+    assert plain["peak_bytes"] - packed["peak_bytes"] > 0.9 * (plain["weight_bytes"] - packed["weight_bytes"]) > 0
+
+
 def test_device_cpu_plans_in_float32_with_a_modest_pool(plan, monkeypatch):
     monkeypatch.setattr("shoal_kernels.cpu.processor.multiplies_bfloat16", lambda: False)
     (rank,) = plan(LLAMA, "--free-memory 100g --device cpu")["ranks"]

@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import time
+from collections import Counter
 from itertools import product
 
 import grpc
@@ -238,3 +239,17 @@ def test_replicas_divide_the_cores_between_them(switches, monkeypatch):
         shard.wait_until_ready()
         threads = int(psutil.Process(shard.status().ranks[0].pid).environ()["OMP_NUM_THREADS"])
         assert threads <= max(len(os.sched_getaffinity(0)) // 2, 1)
+
+
+@pytest.mark.skipif(psutil.cpu_count(logical=False) < 2 or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_only_the_threads_that_compute_are_kept_to_their_places(small_model):
+    flags = "--device", "cpu", "--context-length", 64, "--max-running-requests", 2
+    with ShardCommand(small_model("llama"), *flags, env={"OMP_NUM_THREADS": "2"}) as command:
+        command.wait_until_ready()
+        rank = psutil.Process(command.shards[0].status().ranks[0].pid)
+        if "OMP_PLACES" not in rank.environ():
+            pytest.skip("the usable CPUs are one core's")
+        allowed = Counter(frozenset(os.sched_getaffinity(thread.id)) for thread in rank.threads())
+        del allowed[frozenset(os.sched_getaffinity(0))]
+        first, second = allowed
+        assert first.isdisjoint(second) and allowed.total() == 2

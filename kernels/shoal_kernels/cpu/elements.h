@@ -44,11 +44,6 @@ static inline lanes load(const element *from) {
     return (lanes)(__builtin_convertvector(*(const narrow_lanes *)from, wide_lanes) << 16);
 }
 
-static inline const float *floats(const element *from, int64_t count, float *room) {
-    for (int64_t i = 0; i < count; i++) room[i] = widen(from[i]);
-    return room;
-}
-
 #else
 
 typedef float element;
@@ -56,20 +51,8 @@ typedef float element;
 static inline float widen(element value) { return value; }
 static inline element narrow(float value) { return value; }
 static inline lanes load(const element *from) { return *(const lanes *)from; }
-static inline const float *floats(const element *from, int64_t count, float *room) { return from; }
 
 #endif
-
-static inline float sum_of(lanes parts) {
-    typedef float four __attribute__((vector_size(16)));
-    union {
-        lanes all;
-        four fours[LANES / 4];
-    } split = {parts};
-    four sums = split.fours[0];
-    for (int each = 1; each < LANES / 4; each++) sums += split.fours[each];
-    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
-}
 
 // expf within 3e-7, in a form that a loop can be vectorized over. It is 0 below -87 and infinite above 88.
 static inline float exponential(float x) {

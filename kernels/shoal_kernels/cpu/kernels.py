@@ -20,6 +20,7 @@ from shoal_kernels.interface import (
     SamplingTable,
     WorkLimits,
 )
+from shoal_kernels.linear.plain import CPU_TILE_WEIGHTS
 from shoal_kernels.matrix import Experts, Matrix, Panels, RowMatrix
 from shoal_kernels.plain import PlainKernels
 
@@ -30,6 +31,7 @@ JOBS_PER_THREAD = 2  # at least, in decode attention
 
 class CpuKernels(PlainKernels):
     proof_token_counts: tuple[int, ...] = 1, 15, 23  # Between them, the last two have a tile of every size.
+    _tile_weights = CPU_TILE_WEIGHTS
 
     def __init__(self, dtype: torch.dtype, cache_folder: Path, *, exact: bool = True) -> None:
         """Unless `exact`, a product with int8 or int4 weights rounds its activations to int8."""

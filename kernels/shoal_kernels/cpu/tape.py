@@ -87,7 +87,8 @@ class Tape(Observer):
         return call()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
+        run = partial(_waited, op) if op.namespace == "_c10d_functional" else op
+        result = run(*args, **kwargs or {})
         self.replayable &= op._opname not in _PRODUCTS
         if not self.replayable:
             return result
@@ -99,12 +100,17 @@ class Tape(Observer):
         is_new = all(_memory(each) not in given for each in tree_leaves(result) if isinstance(each, Tensor))
         if is_new or op._schema.is_mutable or op.namespace != "aten":  # Otherwise it is a view, which stays as it is.
             args, kwargs = tree_map_only(Tensor, self._pool.keep, (args, kwargs or {}))
-            call = partial(op, *args, **kwargs)
+            call = partial(run, *args, **kwargs)
             if is_new:
                 result = tree_map_only(Tensor, lambda each: self._pool.lend(each).copy_(each), result)
                 call = partial(_into, [*map(self._pool.keep, tree_leaves(result))], call)
             self._steps.append(call)
         return result
+
+
+def _waited(collective: Callable[..., Tensor], *args: object, **kwargs: object) -> Any:
+    """Its result must have arrived before it is copied to the pool."""
+    return torch.ops._c10d_functional.wait_tensor(collective(*args, **kwargs))
 
 
 def _into(buffers: Sequence[Tensor], call: Callable[[], object]) -> None:

@@ -30,13 +30,13 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> t
     return ids.int(), shares.mul_(routing.scale)
 
 
-def workspace_bytes(experts: Experts, top_k: int, tokens: int, dtype: torch.dtype) -> int:
+def workspace_bytes(experts: Experts, top_k: int, tokens: int, dtype: torch.dtype, tile_weights: int) -> int:
     """One expert may get every token."""
     _, width, hidden = experts.gate.shape
     choosing = 4 * (tokens + experts.total) * hidden + 24 * tokens * experts.total
     sorting = 48 * tokens * top_k
     running = tokens * (8 * hidden + 2 * (hidden + width) * dtype.itemsize)
-    unpacking = max(matmul.workspace_bytes(matrix, tokens, dtype) for matrix in (experts.gate, experts.down))
+    unpacking = max(matmul.workspace_bytes(each, tokens, dtype, tile_weights) for each in (experts.gate, experts.down))
     return max(choosing, sorting + running + unpacking)
 
 

@@ -44,13 +44,13 @@ def embed(token_ids: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     return dequantize(Int8Matrix(values, scales, matrix.group_size)).to(dtype).contiguous()
 
 
-def workspace_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype) -> int:
+def workspace_bytes(matrix: Matrix, tokens: int, dtype: torch.dtype, tile_weights: int = GPU_TILE_WEIGHTS) -> int:
     """A tile's weights with their scales and zeros, the previous tile's weights, and a tile's outputs."""
     matrix = matrix.stored if isinstance(matrix, Panels) else matrix
     if isinstance(matrix, Tensor):
         return min(tokens, TRANSPOSED_TOKENS[-1]) * sum(matrix.shape[-2:]) * 4 * (dtype == torch.float32)
     outputs, inputs = matrix.shape[-2:]
-    rows = min(outputs, _tile_rows(inputs, GPU_TILE_WEIGHTS))
+    rows = min(outputs, _tile_rows(inputs, tile_weights))
     return rows * (16 * (inputs + 128) + tokens * dtype.itemsize) + sorted_bytes(matrix, tokens, dtype)
 
 

@@ -87,7 +87,7 @@ def _run(runner: Runner, batches: Sequence[Batch], tick: Callable[[], None]) -> 
         if not np.isfinite(outcome.scores[:, :1]).all():
             raise LaunchError(
                 "The model's logits were not finite in warm-up. The weights may be damaged, or may overflow this "
-                "dtype: try --dtype bfloat16, or --plain-kernels to rule out a kernel."
+                "dtype: try a wider --dtype, or --plain-kernels or --disable-cuda-graph to rule those out."
             )
         tick()
     return slowest_s

@@ -4,7 +4,8 @@ import logging
 import math
 import os
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -36,12 +37,24 @@ def openmp_variables(ranks_on_node: int, root: Path = Path("/"), device: str = "
     variables = {"OMP_NUM_THREADS": threads}
     if not os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}:
         variables["GOMP_SPINCOUNT"] = _SPINS
-    # A GPU's ranks are left free, since NCCL's threads would inherit the main thread's place.
+    # A GPU's rank has no work for them, and its main thread should find a free core wherever there is one.
     on_cpu = device == "cpu" or (device == "auto" and not any((root / name).exists() for name in _GPU_DRIVERS))
     may_bind = on_cpu and hasattr(os, "sched_getaffinity") and not os.environ.keys() & _BINDINGS
     if may_bind and threads.isdecimal() and 1 < int(threads) <= len(cores):
         variables |= {"OMP_PROC_BIND": "close", "OMP_PLACES": _places(cores, int(threads))}
     return variables
+
+
+@contextmanager
+def unbound() -> Iterator[None]:
+    """A rank's main thread leaves its place meanwhile, since the threads that it starts would be kept to that too."""
+    if "OMP_PLACES" not in os.environ or not hasattr(os, "sched_getaffinity"):
+        yield
+        return
+    place = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    yield
+    os.sched_setaffinity(0, place)
 
 
 def _places(cores: list[list[int]], threads: int) -> str:

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from shoal_shard.checkpoint.locate import holds_weights, locate
 from shoal_shard.host.background import in_thread
+from shoal_shard.host.threads import unbound
 from shoal_shard.layers.loader import load_dummy, load_weights
 from shoal_shard.models.model import Model
 from shoal_shard.rank.reporter import Reporter
@@ -27,7 +28,8 @@ def fetch_weights(model_path: str, revision: str | None, folder: Path, reporter:
         return locate(str(folder), weights=True)
     reporter.enter("downloading")
     # A node's ranks share one download, which the hub's locks give to any of them, so each watches the disk.
-    return await_with_progress(in_thread(find), folder.parents[1], reporter)
+    with unbound():
+        return await_with_progress(in_thread(find), folder.parents[1], reporter)
 
 
 def await_with_progress(work: Future[_T], folder: Path, reporter: Reporter) -> _T:

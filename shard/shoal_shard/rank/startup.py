@@ -23,6 +23,7 @@ from shoal_shard.engine.warmup import warm_up
 from shoal_shard.errors import LaunchError
 from shoal_shard.host.background import in_thread
 from shoal_shard.host.link import RankLink
+from shoal_shard.host.threads import unbound
 from shoal_shard.layers.cache import State
 from shoal_shard.layers.parts import Parts
 from shoal_shard.memory.footprint import meta_parts
@@ -72,14 +73,16 @@ def run_rank(rank: int, link: RankLink, reporter: Reporter) -> None:
     folder = Path(launch.folder)
     config = checked_config(settings, folder)
     enforce(check_device(settings.kernels, device, backend.dtype(settings, config)))
-    world, findings = join_and_check(settings.topology, rank, device, launch)
+    with unbound():
+        world, findings = join_and_check(settings.topology, rank, device, launch)
     enforce(findings, show_all=rank == settings.topology.local_ranks[0])
     with torch.inference_mode():
         engine = Engine(settings, folder, world, reporter)
         leader, trace = None, StepTrace(trace_config(settings.profiling, launch, rank, backend, reporter))
         if world.shard_hosts.rank == 0:
-            exchange = PodExchange(launch.welcome.pod_service_address) if settings.topology.pod_shards > 1 else alone
-            leader = engine.leader(exchange, trace)
+            with unbound():
+                pod = settings.topology.pod_shards > 1
+                leader = engine.leader(PodExchange(launch.welcome.pod_service_address) if pod else alone, trace)
             link.send(RankEvent(model=engine.info))
         # What start-up made is here to stay, and walking it in a full collection would stall a step for 100 ms.
         gc.collect()

@@ -1,8 +1,15 @@
+import os
+import time
+
 import pytest
 import torch
+import torch.distributed as dist
 
+from shoal_kernels.cpu.library import Library
 from shoal_kernels.cpu.tape import Pool
 from shoal_kernels.plain import PlainKernels
+from shoal_shard.host.stored import cache_folder
+from shoal_shard.parallel.group import Group
 from tests.kernels.inputs import assert_near, make_table, one_draw_each
 
 
@@ -90,3 +97,23 @@ def test_work_with_a_plain_kernel_runs_but_is_not_replayable(kernels, dtype):
 def test_a_read_on_the_host_is_refused(kernels):
     with pytest.raises(RuntimeError, match="reads a tensor on the host"):
         record(kernels, lambda: torch.ones(1).item())
+
+
+def gather_late(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
+    group, own, out = Group(rank, 2, dist.group.WORLD.group_name), torch.zeros(1, 1000), torch.zeros(2, 1000)
+    with Library(torch.float32, cache_folder() / "cpu").recording(Pool()) as tape:
+        out.copy_(group.all_reduce(group.all_gather(own)))
+    assert tape.replayable
+    for step in range(1, 6):
+        own.fill_(step + 10 * rank)
+        time.sleep(0.05 * rank)
+        tape.replay()
+        assert out.unique(dim=1).tolist() == [[2 * step], [2 * step + 20]]
+    dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_a_replay_waits_for_a_rank_that_is_late(tmp_path):
+    torch.multiprocessing.spawn(gather_late, (tmp_path,), nprocs=2)
