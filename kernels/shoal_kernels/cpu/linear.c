@@ -10,7 +10,13 @@
 #define PANEL (2 * LANES)
 #define BLOCK 32          // activations that are rounded to bytes with one scale
 #define CACHED_TOKENS 48  // go through all panels together, and stay in the cache meanwhile
-#define NEAR_BYTES 4096   // how far a token or two fetch ahead; the next panel may be another thread's
+#define FEW_TOKENS 2      // are bound by memory alone,
+#define NEAR_BYTES 4096   // and fetch only this far ahead, since the next panel may be another thread's
+#ifdef __SSE4A__
+#define IS_AMD true
+#else
+#define IS_AMD false
+#endif
 #if defined(__AVX512F__) || defined(__aarch64__)  // These have 32 registers, and the others 16.
 #define FLOAT_TOKENS 12
 #define PAIR_TOKENS 12
@@ -75,29 +81,34 @@ INLINE words load_words(const Panel *p, int64_t index, int half) {
     return *(const words *)(p->words + index * p->width + half * LANES);
 }
 
-INLINE void fetch_ahead(Panel *p) {
-    for (int line = 0; line < 4 * PANEL; line += 64) __builtin_prefetch(p->ahead + line, 0, 2);
+// A token or two use a weight once. Past the caches it leaves them to the KV and to the other processes, which has been
+// measured as a gain on AMD's processors alone.
+INLINE void fetch_ahead(Panel *p, int tokens) {
+    for (int line = 0; line < 4 * PANEL; line += 64) {
+        if (IS_AMD && tokens <= FEW_TOKENS) __builtin_prefetch(p->ahead + line, 0, 0);
+        else __builtin_prefetch(p->ahead + line, 0, 2);
+    }
     p->ahead += p->ahead_step;
 }
 
 // `narrow_weights` says that a word holds two bfloat16 weights, and not one float.
 INLINE void float_tile(Panel *p, int64_t inputs, bool narrow_weights, const float *x, int tokens, lanes sums[][2]) {
     if (!narrow_weights) {
-        for (int64_t i = 0; i < inputs; i++, fetch_ahead(p)) {
+        for (int64_t i = 0; i < inputs; i++, fetch_ahead(p, tokens)) {
             lanes w[2] = {(lanes)load_words(p, i, 0), (lanes)load_words(p, i, 1)};
             UNROLLED(int t = 0; t < tokens; t++) UNROLLED(int h = 0; h < 2; h++) sums[t][h] += w[h] * x[t * inputs + i];
         }
         return;
     }
 #ifdef MULTIPLIES_PAIRS
-    for (int64_t i = 0; i < inputs / 2; i++, fetch_ahead(p)) {
+    for (int64_t i = 0; i < inputs / 2; i++, fetch_ahead(p, tokens)) {
         words w[2] = {load_words(p, i, 0), load_words(p, i, 1)};
         UNROLLED(int t = 0; t < tokens; t++) UNROLLED(int h = 0; h < 2; h++)
             sums[t][h] = add_pairs(sums[t][h], w[h], everywhere(((const word *)x)[t * inputs / 2 + i]));
     }
 #else
     lanes odd[1][2] = {0};  // One token alone would wait for each sum before adding the next.
-    for (int64_t i = 0; i < inputs / 2; i++, fetch_ahead(p)) {
+    for (int64_t i = 0; i < inputs / 2; i++, fetch_ahead(p, tokens)) {
         lanes w[2] = {(lanes)(load_words(p, i, 0) << 16), (lanes)(load_words(p, i, 1) << 16)};
         UNROLLED(int t = 0; t < tokens; t++) UNROLLED(int h = 0; h < 2; h++) sums[t][h] += w[h] * x[t * inputs + 2 * i];
         UNROLLED(int t = 0; t < tokens; t++) SETTLE(sums[t]);
@@ -115,7 +126,7 @@ INLINE void byte_tile(Panel *p, const Matrix *m, int form, const Block *x, int t
     for (int64_t block = 0; block < blocks; block++, x++) {
         words dots[BYTE_TOKENS][2] = {0};
 #pragma GCC unroll 4
-        for (int i = 0; i < block_words; i++, fetch_ahead(p)) {
+        for (int i = 0; i < block_words; i++, fetch_ahead(p, tokens)) {
             UNROLLED(int nibble = 0; nibble < passes; nibble++) {
                 words w[2];
                 UNROLLED(int h = 0; h < 2; h++) {
@@ -130,6 +141,8 @@ INLINE void byte_tile(Panel *p, const Matrix *m, int form, const Block *x, int t
                 }
             }
         }
+        if (tokens <= FEW_TOKENS) __builtin_prefetch(p->scales + (group + 8) * p->width);
+        if (tokens <= FEW_TOKENS && form == INT4) __builtin_prefetch(p->zeros + (group + 8) * p->width);
         UNROLLED(int h = 0; h < 2; h++) {
             lanes scales = load_halves(p->scales + group * p->width + h * LANES);
             lanes zeros = form == INT4 ? load_bytes(p->zeros + group * p->width + h * LANES) : (lanes){0} + BYTE_ZERO;
@@ -203,7 +216,7 @@ INLINE void tiles(const Matrix *m, Panel p, int way, const char *x, const elemen
     const int most = way == AS_FLOATS ? FLOAT_TOKENS : way == AS_PAIRS ? PAIR_TOKENS : BYTE_TOKENS;
     int64_t steps = way == AS_FLOATS ? m->inputs : words_in_row(m), x_stride = prepared_bytes(m);
     p.ahead_step = 4 * PANEL * words_in_row(m) / steps / ((tokens + most - 1) / most);
-    if (tokens <= 2) p.ahead = (const char *)p.words + NEAR_BYTES;
+    if (tokens <= FEW_TOKENS) p.ahead = (const char *)p.words + NEAR_BYTES;
     UNROLLED(int size = 0; size < 4; size++) {
         const int count = size ? 8 >> size : most;
         for (; tokens >= count && (!size || count < most); tokens -= count, x += count * x_stride) {
