@@ -30,7 +30,9 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> t
     return ids.int(), shares.mul_(routing.scale)
 
 
-def workspace_bytes(experts: Experts, top_k: int, tokens: int, dtype: torch.dtype, tile_weights: int) -> int:
+def workspace_bytes(
+    experts: Experts, top_k: int, tokens: int, dtype: torch.dtype, tile_weights: int = matmul.GPU_TILE_WEIGHTS
+) -> int:
     """One expert may get every token."""
     _, width, hidden = experts.gate.shape
     choosing = 4 * (tokens + experts.total) * hidden + 24 * tokens * experts.total
