@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 from torch.profiler import ProfilerActivity
 
+import shoal_kernels
 from shoal_kernels.attention.choice import flashinfer_throughout, unsupported_reason
 from shoal_kernels.cpu import processor
 from shoal_kernels.cpu.compiler import DTYPE_FLAGS
@@ -25,7 +26,7 @@ from shoal_shard.engine.tuning_table import UNTUNED, Tuning
 from shoal_shard.errors import LaunchError
 from shoal_shard.host.memory import host_free_bytes
 from shoal_shard.host.nvml import describe_holders, read_driver
-from shoal_shard.host.stored import cache_folder, digest, package_version
+from shoal_shard.host.stored import cache_folder, digest, package_version, source_digest
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Backend(ABC):
         if settings.kernels.plain_kernels or not (own := self._own_kernels(settings, config, tuning)):
             return PlainKernels()
         return SwappedKernels(own, settings.kernels.plain_ops) if settings.kernels.plain_ops else own
+
+    def conditions(self, kernels: Kernels) -> dict[str, str | None]:
+        """All that decides which code a kernel runs, and on what."""
+        return self.fingerprint() | {"kernels": kernels.identity(), "kernel source": source_digest(shoal_kernels)}
 
     @abstractmethod
     def _auto_dtype(self, stored: str, topology: Topology) -> str: ...

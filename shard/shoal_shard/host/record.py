@@ -2,12 +2,11 @@
 
 import json
 import logging
-import platform
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import shoal_kernels
 import shoal_shard
 from shoal_shard.host.stored import cache_folder, digest, package_version, source_digest, write_whole
 
@@ -18,9 +17,8 @@ VERSION = 2
 
 class Record:
     def __init__(self, folder: str, conditions: Mapping[str, object]) -> None:
-        """`conditions` are all that the outcome depends on besides Python, torch and Shoal, as plain JSON."""
-        sources = [source_digest(package) for package in (shoal_shard, shoal_kernels)]
-        software = {"python": platform.python_version(), "torch": package_version("torch"), "sources": sources}
+        """`conditions` are all that the outcome depends on besides Python, torch and this package, as plain JSON."""
+        software = {"python": sys.version, "torch": package_version("torch"), "source": source_digest(shoal_shard)}
         self._key = {"version": VERSION, "conditions": {**conditions, **software}}
         self.path = cache_folder() / folder / f"{digest(json.dumps(self._key))}.json"
 

@@ -34,7 +34,7 @@ class Proof:
         """`settings` are the flags as the user gave them. Unless `cached`, no pass is read or written."""
         self._settings, self._parts, self._capacity, self._world = settings, parts, capacity, world
         backend = backend_for(parts.device)
-        self._fingerprint = backend.fingerprint()
+        self._fingerprint = backend.conditions(parts.kernels)
         self._samples = Samples(models)
         self._trials = list_trials(self._samples, parts, capacity)
         makes_graphs = backend.capture(settings.graphs, parts.kernels).makes_graphs
@@ -104,7 +104,6 @@ class Proof:
         graphs = [[len(model.layers) for model in models], layout.shard.size, layout.pod.size]
         return {
             **self._fingerprint,
-            "kernels": parts.kernels.identity(),
             "dtype": type_name(parts.dtype),
             "trials": [f"{trial.method}: {trial.shape}" for trial in self._trials],
             "graphs": [repr((self._replays, capacity.drafts)), *graphs] if self._replays else None,

@@ -22,12 +22,10 @@ class WarmUpPass:
         self, settings: EngineSettings, parts: Parts, planned: object, weight_folders: Sequence[Path], world: World
     ) -> None:
         """The repr of `planned` covers the models' shapes and the sizes that the memory plan has chosen."""
-        backend = backend_for(parts.device)
         weights = sorted(path for folder in weight_folders for path in folder.glob("*.safetensors"))
         conditions = {
-            **backend.fingerprint(),
+            **backend_for(parts.device).conditions(parts.kernels),
             "threads": torch.get_num_threads(),
-            "kernels": parts.kernels.identity(),
             "rank": world.rank,
             "settings": settings.to_json(),
             "planned": repr(planned),

@@ -56,11 +56,10 @@ def test_a_pass_is_kept_until_anything_that_it_depends_on_changes(toy, tmp_path,
     for flags in {"dtype": "bfloat16"}, {"plain_ops": ("rope",)}, {"page_size": 4}, {"kv_cache_dtype": "fp8"}:
         assert proves(toy, **flags)
     assert proves(write_toy(tmp_path / "wider", intermediate_size=136))
-    for edited in "shoal_kernels", "shoal_shard":
-        monkeypatch.setattr("shoal_shard.host.record.source_digest", lambda each, name=edited: each.__name__ == name)
+    sources = "shoal_shard.engine.backend.source_digest", "shoal_shard.host.record.source_digest"
+    for name in *sources, "shoal_kernels.cpu.processor.name":
+        monkeypatch.setattr(name, lambda *_: "another")
         assert proves(toy)
-    monkeypatch.setattr("shoal_kernels.cpu.processor.name", lambda: "another")
-    assert proves(toy)
 
 
 @pytest.mark.parametrize("damage", [b"", b"\xff{", b'{"version": 2}'])
