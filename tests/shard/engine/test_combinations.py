@@ -97,6 +97,7 @@ def make_request(case, number, plain):
         sampling |= {"grammar": GRAMMAR, "stop_token_ids": [2]}
     if case["drafter"] == "NGRAM" and number != 4:  # Few tokens, and the grammar's, so that some pairs come again.
         sampling |= {"logit_bias": dict.fromkeys(WORD_IDS, 30)}
+        sampling |= {"min_new_tokens": 12} if case["stops"] else {}  # One of so few would stop it before any pair.
     message = request(STEM + random_prompt(2 + 3 * number), NEW_TOKENS + number, **sampling)
     if case["stops"]:
         tokens = plain.run(message)[0].tokens
