@@ -20,6 +20,11 @@ static inline lanes load_within(const element *head, int64_t start, int64_t head
     return rest;
 }
 
+// gcc has `__builtin_shufflevector` only from version 12.
+static inline by_head pair_sums(by_head a, by_head b) {
+    return (by_head){a[0], a[2], b[0], b[2]} + (by_head){a[1], a[3], b[1], b[3]};
+}
+
 static inline by_head sums_of(const lanes parts[HEADS]) {
     by_head folded[HEADS];
     for (int head = 0; head < HEADS; head++) {
@@ -30,8 +35,7 @@ static inline by_head sums_of(const lanes parts[HEADS]) {
         folded[head] = split.fours[0];
         for (int each = 1; each < LANES / 4; each++) folded[head] += split.fours[each];
     }
-#define PAIRS(a, b) (__builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7))
-    return PAIRS(PAIRS(folded[0], folded[1]), PAIRS(folded[2], folded[3]));
+    return pair_sums(pair_sums(folded[0], folded[1]), pair_sums(folded[2], folded[3]));
 }
 
 // Adds the first `count` of `keys` to the softmax, and fetches those that follow them, up to `listed`.

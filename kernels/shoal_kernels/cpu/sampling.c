@@ -1,5 +1,7 @@
 // Draws a token from each row of logits. interface.py gives the order of the steps, and sampling/noise.py the noise.
 
+#include <float.h>
+
 #include "elements.h"
 
 #define BLOCK_TOKENS 128
@@ -109,7 +111,7 @@ static int32_t first_at(const float *scores, int64_t vocab, float peak) {
         int32_t own = scores[token] == peak ? token : INT32_MAX;
         first = own < first ? own : first;
     }
-    return first;
+    return first < vocab ? first : 0;
 }
 
 // Takes the fields of a `SamplingTable` and of `Draws`, in their order, and later the widths of those that have two
@@ -140,7 +142,7 @@ EXPORT sample(float *logits, int32_t *drawn, const int32_t *tokens, const int32_
             scores[token] = allowed[draw * words + token / 32] >> token % 32 & 1 ? scores[token] : -INFINITY;
 
         float peak = temper(scores, vocab, temperature[row] ? temperature[row] : 1), lowest = -INFINITY;
-        if (!temperature[row] || peak == -INFINITY) {
+        if (!temperature[row] || peak <= -FLT_MAX) {  // clang starts a maximum from there, and not from infinity.
             drawn[draw] = first_at(scores, vocab, peak);
             continue;
         }

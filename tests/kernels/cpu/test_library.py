@@ -31,6 +31,7 @@ def cache_folder(compiled):
         (X86, "-march=cooperlake", ["vdpbf16ps", "vpdpbusd"]),
         (X86, "-march=skylake-avx512", ["vpmaddubsw", "zmm"]),
         (X86, "-march=alderlake", ["{vex} vpdpbusd"]),
+        (f"{X86}-11", "-march=haswell", ["vpmaddubsw"]),  # Ubuntu 22.04's
         (ARM, "-mcpu=neoverse-v1", ["bfdot", "sdot"]),
         (ARM, "-mcpu=cortex-a72", ["fmla"]),
     ],
