@@ -97,6 +97,8 @@ def _plan_decode(batch: AttentionBatch, window: int | None, cache: Tensor, group
 
 @opaque
 def _attend_decode(queries: Tensor, cache: Tensor, groups: list[_Group], scale: float) -> Tensor:
+    if len(groups) == 1:  # It holds every request, in order.
+        return _attend_group(queries, cache, *groups[0][1:], scale).flatten(0, 1)
     out = queries.new_empty(queries.shape)
     for members, pages, mask in groups:
         out[members] = _attend_group(queries[members], cache, pages, mask, scale)

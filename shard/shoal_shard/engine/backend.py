@@ -49,7 +49,8 @@ class Backend(ABC):
 
     def conditions(self, kernels: Kernels) -> dict[str, str | None]:
         """All that decides which code a kernel runs, and on what."""
-        return self.fingerprint() | {"kernels": kernels.identity(), "kernel source": source_digest(shoal_kernels)}
+        software = {"kernel source": source_digest(shoal_kernels), "torch build": str(torch.__version__)}
+        return self.fingerprint() | software | {"kernels": kernels.identity()}
 
     @abstractmethod
     def _auto_dtype(self, stored: str, topology: Topology) -> str: ...

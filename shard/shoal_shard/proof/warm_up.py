@@ -40,6 +40,7 @@ class WarmUpPass:
 
     def passed(self, slowest_step_s: float) -> float:
         """Returns the seconds of the slowest step, which the watchdog allows for, whichever start has run it."""
-        if self.due:
-            self._record.write(slowest_step_s)
-        return max(slowest_step_s, self._slowest_step_s or 0)
+        if not self.due:
+            return max(slowest_step_s, self._slowest_step_s or 0)
+        self._record.write(slowest_step_s)
+        return slowest_step_s
