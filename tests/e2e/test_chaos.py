@@ -26,7 +26,7 @@ from tests.support.servers import PATIENCE_S, Command, ShardCommand, wait_for
 
 pytestmark = pytest.mark.slow
 
-STREAMS, NEW_TOKENS, BURST_S, LIMIT_S = 200, 160, 0.02, 900
+STREAMS, NEW_TOKENS, BURST_S, LIMIT_S = 200, 160, 0.004, 900
 FAULTS = ["SIGSTOP 0", "SIGSTOP 2", "partition", "restart 0", "restart 1", "restart 2", "kill", "kill a rank"]
 SAMPLINGS = [
     {"temperature": 0},
